@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['MixMatch', 'PBCLoss', 'OODFilter', 'GradCAM', 'XRayBlock', 'read_image', 'find_images', 'read_labels', 'draw_phantom',
            'write_phantoms', 'download_data', 'BackboneSpec', 'Mahalanobis', 'ShrunkMahalanobis', 'WorstOfParts',
-           'CVGate', 'FixedShare', 'LeaveOneOut', 'Otsu', 'TwoMeans', 'get_recipe', 'train', 'predict', 'filter_pool',
-           'explain', 'compare_maps', 'load_model', 'demo', 'SplitDesign', 'draw_split', 'read_splits', 'run_study',
-           'load_results', 'mean_table', 'plot_confusions', 'plot_contamination', 'plot_losses', 'plot_roc',
-           'InputError', 'UnreadableImage', 'quiet']
+           'Part', 'CVGate', 'FixedShare', 'LeaveOneOut', 'Otsu', 'TwoMeans', 'get_recipe', 'train', 'predict',
+           'filter_pool', 'explain', 'compare_maps', 'load_model', 'demo', 'SplitDesign', 'draw_split', 'read_splits',
+           'run_study', 'load_results', 'mean_table', 'plot_confusions', 'plot_contamination', 'plot_losses',
+           'plot_roc', 'InputError', 'UnreadableImage', 'quiet']
 
 # %% ../nbs/api/61_all.ipynb #3c1d9ba2
 from .backbones import BackboneSpec
@@ -25,7 +25,7 @@ from .messages import InputError, quiet
 from .mixmatch import MixMatch
 from .model_folder import load_model
 from .ood import OODFilter
-from .ood_scores import Mahalanobis, ShrunkMahalanobis, WorstOfParts
+from .ood_scores import Mahalanobis, Part, ShrunkMahalanobis, WorstOfParts
 from .ood_thresholds import CVGate, FixedShare, LeaveOneOut, Otsu, TwoMeans
 from .phantoms import draw_phantom, write_phantoms
 from .prediction import predict
@@ -41,7 +41,7 @@ from .training import filter_pool, train
 _all_ = [
     "MixMatch", "PBCLoss", "OODFilter", "GradCAM", "XRayBlock", "read_image",
     "find_images", "read_labels", "draw_phantom", "write_phantoms", "download_data", "BackboneSpec",
-    "Mahalanobis", "ShrunkMahalanobis", "WorstOfParts", "CVGate", "FixedShare", "LeaveOneOut", "Otsu", "TwoMeans",
+    "Mahalanobis", "ShrunkMahalanobis", "WorstOfParts", "Part", "CVGate", "FixedShare", "LeaveOneOut", "Otsu", "TwoMeans",
     "get_recipe", "train", "predict", "filter_pool", "explain", "compare_maps", "load_model", "demo",
     "SplitDesign", "draw_split", "read_splits", "run_study", "load_results", "mean_table",
     "plot_confusions", "plot_contamination", "plot_losses", "plot_roc", "InputError", "UnreadableImage", "quiet",

@@ -59,9 +59,9 @@ class Classifier(nn.Module):
 
     @property
     def cam_layer(self) -> nn.Module | None:
-        "For Grad-CAM: a transformer's last tokens that still reach the head by every path from there on."
+        "For Grad-CAM: in a transformer, the last block through which all of the evidence passes."
         network = self.backbone.network
-        return network.blocks[-2] if isinstance(network, VisionTransformer) else None
+        return network.blocks[self.backbone.tapped_blocks()[0] - 1] if isinstance(network, VisionTransformer) else None
 
     def merge_maps(self, maps: Tensor) -> Tensor:
         "For Grad-CAM: flip the mirror's maps back, and average."

@@ -19,7 +19,7 @@ import torch
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from .backbones import Backbone, BackboneSpec, feature_widths, inference_batch_size, place, run_in_batches
+from .backbones import Backbone, BackboneSpec, feature_columns, inference_batch_size, place, run_in_batches
 from .hardware import choose_device, uses_bfloat16
 from .images import UnreadableImage
 from .messages import notify, progress_bar
@@ -33,10 +33,10 @@ def cache_folder() -> Path:
 
 
 class _Cache:
-    def __init__(self, spec: BackboneSpec, device: torch.device) -> None:
+    def __init__(self, spec: BackboneSpec, device: torch.device, width: int) -> None:
         precision = [device.type, uses_bfloat16(device, spec.precision)]
         key = asdict(spec) | {"weights": spec.weights_id, "precision": precision, "preprocessing": PREPROCESSING}
-        self.folder, self.writable = cache_folder() / data_digest(key), True
+        self.folder, self.width, self.writable = cache_folder() / data_digest(key), width, True
 
     def get(self, digest: str, view: str) -> Tensor | None:
         try:
@@ -45,7 +45,7 @@ class _Cache:
         except OSError:
             return None
         intact = payload and zlib.crc32(payload) == int.from_bytes(checksum)
-        return torch.from_numpy(np.frombuffer(payload, "<f4").copy()) if intact else None
+        return torch.from_numpy(np.frombuffer(payload, "<f4")[: self.width].copy()) if intact else None
 
     def put(self, digest: str, view: str, features: Tensor) -> None:
         if not self.writable:
@@ -85,19 +85,24 @@ def _compute(
                 for view in [view for view, features in found[digest].items() if features is None]:
                     jobs[digest, view] = named_view(pixels / 255, view, digest)
             if jobs:
-                features = run_in_batches(backbone, torch.stack(list(jobs.values())), batch_size)
+                features = run_in_batches(backbone, torch.stack(list(jobs.values())), batch_size, with_layout=True)
                 for (digest, view), row in zip(jobs, features, strict=True):
-                    found[digest][view] = row
+                    found[digest][view] = row[: cache.width].clone()
                     cache.put(digest, view, row)
             bar.update(len(chunk))
 
 
 def embed(
-    items: Sequence[ImageItem], spec: BackboneSpec, views: Sequence[str] = ("identity",), device: str = "auto"
+    items: Sequence[ImageItem],
+    spec: BackboneSpec,
+    views: Sequence[str] = ("identity",),
+    device: str = "auto",
+    with_layout: bool = False,
 ) -> Loaded:
     "Features of shape `(images, views, features)`. The backbone loads only if the cache lacks some."
     chosen = choose_device(device)
-    cache, keys, missing = _Cache(spec, chosen), [], {}
+    width = feature_columns(spec)["layout" if with_layout else "pooled"].stop
+    cache, keys, missing = _Cache(spec, chosen, width), [], {}
     found: dict[str, Any] = {}
     for item in items:
         try:
@@ -113,4 +118,4 @@ def embed(
     if missing:
         _compute(missing, found, spec, chosen, cache)
     results = [torch.stack(list(found[key].values())) if isinstance(found[key], dict) else found[key] for key in keys]
-    return Loaded.collect(items, results, (len(views), sum(map(sum, feature_widths(spec)))))
+    return Loaded.collect(items, results, (len(views), width))

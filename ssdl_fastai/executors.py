@@ -56,8 +56,10 @@ def run_locally(
                 idle.append(_new_worker() if error else worker)
                 yield run, failure(error) if error else future.result()
     finally:
-        for worker in [*idle, *[worker for _, worker in busy.values()]]:
+        for _, worker in busy.values():
             worker.shutdown(kill_workers=True)
+        for worker in idle:
+            worker.shutdown()
 
 # %% ../nbs/api/52_executors.ipynb #1f1659a2
 def run_on_dask(runs: Sequence[StudyRun], scheduler: str) -> Finished:

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.data.block import TransformBlock
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, TfmdLists
 from fastai.data.load import DataLoader
 from fastai.data.transforms import IntToFloatTensor
 from fastai.vision.core import PILImage
+from fasttransform import Transform
 from PIL import Image
 from torch import Tensor
 
@@ -28,9 +29,18 @@ def open_xray(item: Path | str | Image.Image | np.ndarray) -> PILImage:
     return PILImage.create(open_item(Image.fromarray(item) if isinstance(item, np.ndarray) else item).convert("RGB"))
 
 
+class _OpenXRay(Transform):
+    def __init__(self) -> None:
+        super().__init__(open_xray)
+
+    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+        if isinstance(items, TfmdLists) and not len(items):  # fastai fails on no items, which a filter may leave
+            items.types = []
+
+
 def XRayBlock() -> TransformBlock:
     "A `TransformBlock` for every file that `read_image` reads."
-    return TransformBlock(type_tfms=[open_xray], batch_tfms=[IntToFloatTensor])
+    return TransformBlock(type_tfms=[_OpenXRay()], batch_tfms=[IntToFloatTensor])
 
 # %% ../nbs/api/17_loaders.ipynb #6efba91a
 class CachedViews:
@@ -65,4 +75,5 @@ def row_loaders(
         return serve(rows), *labels
 
     train = DataLoader(list(items), bs=batch_size, shuffle=True, create_batch=create_batch)
+    train.rng.seed(int(torch.randint(2**62, ())))  # not from `random`, which other threads (Dask's) also draw on
     return DataLoaders(train, DataLoader([], bs=batch_size), device=device)

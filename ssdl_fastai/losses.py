@@ -62,6 +62,8 @@ class PBCLoss(nn.Module):
             raise InputError(
                 f"The training set has no example of {', '.join(absent)}. Split it by class, or not at all."
             )
+        if len(counts) < 2:
+            raise InputError("The training set has only one class. Split it by class, or not at all.")
         return cls(counts)
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:

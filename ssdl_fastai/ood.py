@@ -19,13 +19,14 @@ from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .backbones import BackboneSpec, feature_widths
+from .backbones import BackboneSpec, feature_columns
 from .embeddings import embed
 from .images import find_images
 from .messages import InputError, first_few, notify, require, require_known
 from .ood_plots import decision_gallery, score_histogram
-from .ood_scores import Mahalanobis, Score, WorstOfParts
+from .ood_scores import Mahalanobis, Part, Score, ShrunkMahalanobis, WorstOfParts
 from .ood_thresholds import MIN_REFERENCE, CVGate, FixedShare, LeaveOneOut, Otsu, Threshold, TwoMeans
+from .pixels import Loaded
 from .presets import DEFAULT_BACKBONE, FILTERS, filter_share
 
 # %% ../nbs/api/27_ood.ipynb #df767bd5
@@ -62,7 +63,7 @@ class OODFilter(OutlierMixin, BaseEstimator):
         self,
         labelled: Any = None,  # images or features; or give them to `fit`
         labels: Sequence[Any] | None = None,  # their classes, which help to spare a rare one
-        score: Score | None = None,  # by default `WorstOfParts`
+        score: Score | None = None,  # by default `WorstOfParts` on images, and `ShrunkMahalanobis` on features
         threshold: Threshold | None = None,  # by default `LeaveOneOut`
         backbone: str | BackboneSpec = DEFAULT_BACKBONE,
         device: str = "auto",
@@ -85,12 +86,17 @@ class OODFilter(OutlierMixin, BaseEstimator):
     def _spec(self) -> BackboneSpec:
         return BackboneSpec(self.backbone) if isinstance(self.backbone, str) else self.backbone
 
-    def _choose_columns(self) -> list[slice]:
-        "The default score reads the first part of the first depth and all of the last; others read the last alone."
-        widths = feature_widths(self._spec)
-        first, last = slice(widths[0][0]), slice(-sum(widths[-1]), None)
-        self.columns_ = slice(None) if self.score is None else last
-        return [first, last] if len(widths) > 1 else [last]
+    def _new_score(self, on_images: bool) -> tuple[Score, slice]:
+        "A score to fit, and its columns. On images, a given score reads the backbone's last depth, as in the paper."
+        if not on_images:
+            return deepcopy(self.score) or ShrunkMahalanobis(unit_length=False), slice(None)
+        columns = feature_columns(self._spec)
+        if self.score is not None:
+            return deepcopy(self.score), columns["last"]
+        return WorstOfParts([Part(columns["first"], 0.4, 0.45), Part(columns["layout"], 0.25, 0.45)]), slice(None)
+
+    def _embed(self, images: Sequence[Any]) -> Loaded:
+        return embed(images, self._spec, device=self.device, with_layout=True)
 
     def fit(self, X: Any = None, y: Sequence[Any] | None = None) -> Self:
         "Learn what is familiar from the labelled `X` and, optionally, their classes `y`."
@@ -98,17 +104,15 @@ class OODFilter(OutlierMixin, BaseEstimator):
         items = [] if X is None else _as_items(X)
         require(len(items) > 0, "The number of labelled items", "at least 1", 0)
         require(y is None or len(y) == len(items), "The number of labels", str(len(items)), y is not None and len(y))
-        if isinstance(items, np.ndarray):
-            features, parts, self.columns_ = items, [slice(None)], slice(None)
-        else:
-            parts = self._choose_columns()
-            features = embed(items, self._spec, device=self.device).whole("labelled")[:, 0].double().numpy()
+        on_images = not isinstance(items, np.ndarray)
+        features = self._embed(items).whole("labelled")[:, 0].double().numpy() if on_images else items
+        score, self.columns_ = self._new_score(on_images)
         self.n_features_in_ = features.shape[1]
         distinct = _distinct_rows(features) if self.score is None else np.ones(len(features), bool)
         if self.threshold is None and distinct.sum() < MIN_REFERENCE:
             notify(f"The filter needs {MIN_REFERENCE} different labelled images, so it keeps the whole pool.")
         self.labels_ = None if y is None else np.asarray(y)[distinct]
-        self.score_ = (deepcopy(self.score) or WorstOfParts(parts)).fit(features[distinct][:, self.columns_])
+        self.score_ = score.fit(features[distinct][:, self.columns_])
         return self
 
     def _scores(self, items: Any) -> np.ndarray:
@@ -117,7 +121,7 @@ class OODFilter(OutlierMixin, BaseEstimator):
         check_is_fitted(self, "score_")
         scores, readable, features = np.full(len(items), np.nan), np.ones(len(items), bool), items
         if not isinstance(items, np.ndarray):
-            loaded = embed(items, self._spec, device=self.device)
+            loaded = self._embed(items)
             readable[list(loaded.errors)], features = False, loaded.values[:, 0].double().numpy()
             if loaded.errors:
                 notify(f"Leaving out {len(loaded.errors)} unreadable file(s):{first_few(list(loaded.errors.values()))}")

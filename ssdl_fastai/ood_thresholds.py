@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import numpy as np
-from scipy import stats
 from skimage.filters import threshold_otsu
 
 from .messages import require
@@ -89,28 +88,22 @@ class CVGate:
 MIN_REFERENCE = 4
 
 
-def _prediction_bound(values: np.ndarray, groups: np.ndarray, rate: float) -> float:
-    "The value that one more member of the highest group exceeds with probability `rate`."
-    means = np.bincount(groups, values) / np.bincount(groups)
-    freedom = len(values) - len(means)
-    if freedom < MIN_REFERENCE - 1:
-        return -np.inf
-    spread = max(np.sqrt(np.square(values - means[groups]).sum() / freedom), 0.05)
-    return float(means.max() + spread * stats.t.isf(rate, freedom) * np.sqrt(1 + 1 / len(values)))
+def _log_scale(logs: np.ndarray) -> tuple[float, float]:
+    "The mean and a bounded standard deviation, which is widened below ten labels."
+    return logs.mean(), np.clip(logs.std(ddof=1), 0.05, 0.8) * max(1, 10 / len(logs)) ** 0.5
 
 
 @dataclass(frozen=True)
 class LeaveOneOut:
-    "A bound that about `rate` of familiar images pass, and at most about `class_rate` of any one class."
+    "`margin` standard deviations above the labelled images, and at least `class_margin` above each class of them."
 
-    rate: float = 0.007
-    class_rate: float = 0.04
+    margin: float = 3.3
+    class_margin: float = 1.6
 
     def __call__(self, scores: np.ndarray, fitted: Score, labels: np.ndarray | None = None) -> float:
         logs = safe_log(fitted.reference_)
         if len(logs) < MIN_REFERENCE:
             return np.inf
-        bound = _prediction_bound(logs, np.zeros(len(logs), int), self.rate)
-        if labels is not None:
-            bound = max(bound, _prediction_bound(logs, np.unique(labels, return_inverse=True)[1], self.class_rate))
-        return float(np.exp(bound))
+        centre, spread = getattr(fitted, "log_scale", None) or _log_scale(logs)
+        classes = [] if labels is None else [logs[labels == label].mean() for label in np.unique(labels)]
+        return float(np.exp(max([centre + self.margin * spread, *np.add(classes, self.class_margin * spread)])))

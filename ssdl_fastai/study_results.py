@@ -97,8 +97,9 @@ class StudyResults:
 def _read_table(path: Path) -> pd.DataFrame:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Run the study to its end first.")
-    as_text = dict.fromkeys(_TEXT, unescaped)
-    return pd.read_csv(path, converters=as_text, dtype=dict.fromkeys(_COUNTS, "Int64") | {"contamination": float})
+    types = dict.fromkeys(_TEXT, "str") | dict.fromkeys(_COUNTS, "Int64") | {"contamination": "float"}
+    table = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
+    return table.assign(**{name: table[name].fillna("").map(unescaped) for name in _TEXT if name in table})
 
 
 def load_results(folder: PathLike) -> StudyResults:

@@ -1,0 +1,115 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from ssdl_fastai.all import InputError, SplitDesign, draw_split, read_labels, read_splits
+from ssdl_fastai.storage import write_csv
+
+CLEAN = "file,label,patient\na.png,neumonía,0012\nsub/b.png,NA,12\nc.png,NA,\n"
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name in ("a.png", "sub/b.png", "c.png"):
+        (tmp_path / name).touch()
+    return tmp_path / "labels.csv"
+
+
+def assert_clean(table, folder):
+    assert table["file"].tolist() == [folder / name for name in ("a.png", "sub/b.png", "c.png")]
+    assert table["label"].tolist() == ["neumonía", "NA", "NA"]
+    assert table["patient"].tolist() == ["0012", "12", ""]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.replace(",", ";").replace("\n", "\r\n").encode("cp1252"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("file,label,patient", " File Name , CLASS ,Patient_ID").encode("utf-8-sig"),
+        ("Ward 3, March\n\n" + CLEAN.replace("\n", "\n,,\n\n")).encode(),
+        CLEAN.replace("sub/", "sub\\").replace(",", ", ").encode(),
+        (CLEAN + "a.png,Neumonía ,0012\nlater.png,,7\n" + CLEAN).encode(),
+    ],
+)
+def test_spreadsheets_as_people_save_them(sheet, content):
+    sheet.write_bytes(content)
+    assert_clean(read_labels(sheet), sheet.parent)
+
+
+def test_a_workbook_with_a_title_and_a_cover_sheet(sheet):
+    with pd.ExcelWriter(book := sheet.with_suffix(".xlsx")) as writer:
+        pd.DataFrame({"notes": ["none"]}).to_excel(writer, sheet_name="cover")
+        rows = [["Ward 3"], [], *[line.split(",") for line in CLEAN.splitlines()]]
+        pd.DataFrame(rows).to_excel(writer, sheet_name="labels", header=False, index=False)
+    assert_clean(read_labels(book), sheet.parent)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "header row"),
+        ("name,diagnosis\na.png,x\n", "file, label"),
+        ("file,label\n", "no labelled images"),
+        ("file,label,label\na.png,x,y\n", "two 'label' columns"),
+        ("file,label\na.png,x\na.png,y\n", "two different labels"),
+        ("file,label\na.png,x, severe\n", "row 2 has more cells"),
+        ('file,label\na.png,"x\nc.png,y\n', "never closed"),
+        ("file,label\na.png,x\nlost.png,y\n", "row 3: lost.png"),
+    ],
+)
+def test_bad_tables_name_their_fault(sheet, content, cause):
+    sheet.write_text(content)
+    with pytest.raises(InputError, match=cause):
+        read_labels(sheet)
+
+
+def test_formulas_stay_text_and_read_back(sheet):
+    write_csv(pd.DataFrame({"file": ["a.png"], "label": ["=SUM(A1)"]}), sheet)
+    assert "'=SUM" in sheet.read_text()
+    assert read_labels(sheet)["label"].tolist() == ["=SUM(A1)"]
+
+
+def test_split_files(sheet):
+    sheet.write_text("Seed;Role;Label;File\n3;Labeled;x;a.png\n3;TEST;x;c.png\n4;unlabelled;;a.png\n")
+    splits = read_splits(sheet)
+    assert {seed: split["role"].tolist() for seed, split in splits.items()} == {
+        3: ["labelled", "test"],
+        4: ["unlabelled"],
+    }
+    sheet.write_text("seed,role,label,file\n0,labelled,x,a.png\n0,test,x,a.png\n")
+    with pytest.raises(InputError, match="two roles"):
+        read_splits(sheet)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_drawn_splits_have_the_asked_counts_and_no_shared_patient(seed):
+    rng = np.random.default_rng(seed)
+    collection = pd.DataFrame(
+        {
+            "file": [f"{row}.png" for row in range(900)],
+            "label": rng.choice(["sick", "well"], 900),
+            "source": rng.choice(["here", "there"], 900),
+            "patient": rng.integers(400, size=900).astype(str),
+        }
+    )
+    design = {"classes": {"sick": ["here/sick"], "well": ["here/well"]}, "mix": [30, 70], "test": 40, "pool": 100}
+    dirty = SplitDesign(labels=10, pool_mix=[10, 90], foreign=["there/well"], contamination=0.4, **design)
+    split = draw_split(collection, dirty, seed)
+    assert split.value_counts(["role", "label"]).to_dict() == {
+        ("labelled", "sick"): 3,
+        ("labelled", "well"): 7,
+        ("test", "sick"): 20,
+        ("test", "well"): 20,
+        ("unlabelled", "sick"): 6,
+        ("unlabelled", "well"): 54,
+        ("unlabelled", "foreign"): 40,
+    }
+    joined = split.merge(collection, on="file")
+    assert split["file"].is_unique
+    assert joined.groupby("patient")["role"].nunique().max() == 1
+    assert ((joined["source"] == "there") == (joined["label_x"] == "foreign")).all()
+    assert draw_split(collection, SplitDesign(labels=20, **design), seed)[:40].equals(split[:40])
+    assert not draw_split(collection, dirty, seed + 1).equals(split)
