@@ -41,7 +41,8 @@ from .training import filter_pool, train
 _all_ = [
     "MixMatch", "PBCLoss", "OODFilter", "GradCAM", "XRayBlock", "read_image",
     "find_images", "read_labels", "draw_phantom", "write_phantoms", "download_data", "BackboneSpec",
-    "Mahalanobis", "ShrunkMahalanobis", "WorstOfParts", "Part", "CVGate", "FixedShare", "LeaveOneOut", "Otsu", "TwoMeans",
+    "Mahalanobis", "ShrunkMahalanobis", "WorstOfParts", "Part",
+    "CVGate", "FixedShare", "LeaveOneOut", "Otsu", "TwoMeans",
     "get_recipe", "train", "predict", "filter_pool", "explain", "compare_maps", "load_model", "demo",
     "SplitDesign", "draw_split", "read_splits", "run_study", "load_results", "mean_table",
     "plot_confusions", "plot_contamination", "plot_losses", "plot_roc", "InputError", "UnreadableImage", "quiet",

@@ -37,7 +37,7 @@ def demo(out: PathLike | None = None, recipe: str | Recipe = "default") -> tuple
         for file in write_phantoms(phantoms / "unlabelled", each, each, hospital, first_seed)["file"]
     ]
     run = train(labelled, pool, test, out=out, recipe=recipe)
-    explain(run.classifier, test["file"][-4:], out / "explained")
+    explain(run.classifier, test["file"][-4:], out / "explained", target="opacity")
     baseline = fit(labelled, [], get_recipe(recipe, method="supervised-weighted"), watch=test["file"].tolist())
     truth = np.array([baseline.classes.index(label) for label in test["label"]])
     metrics = {

@@ -67,7 +67,8 @@ def _fetch(wanted: pd.DataFrame, out: Path) -> dict[str, str]:
             return f"{urls[file]}: the download failed ({type(error).__name__}: {str(error)[:120]})"
         return ""
 
-    files, failures = list(urls), {}
+    files = list(urls)
+    failures: dict[str, str] = {}
     with ThreadPoolExecutor(8) as threads, progress_bar("Downloading", len(files), "file") as bar:
         for start in range(0, len(files), 8):
             chunk = files[start : start + 8]

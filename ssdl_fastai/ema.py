@@ -18,6 +18,7 @@ class WeightAverage(Callback):
 
     order = 5
     _stateattrs = ("other",)
+    showing_average: bool
 
     def __init__(self, decay: float = 0.99) -> None:
         require(0 <= decay < 1, "The decay of the average (ema)", "at least 0 and below 1", decay)

@@ -44,7 +44,8 @@ def run_locally(
     if workers == 1:
         yield from ((run, work(run)) for run in runs)
         return
-    waiting, idle, busy = list(reversed(runs)), [_new_worker() for _ in range(workers)], {}
+    waiting, idle = list(reversed(runs)), [_new_worker() for _ in range(workers)]
+    busy: dict[Any, Any] = {}
     try:
         while waiting or busy:
             while waiting and idle:

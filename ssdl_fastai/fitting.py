@@ -17,7 +17,7 @@ import fastai.callback.schedule  # noqa: F401 (gives a Learner its fit_one_cycle
 import numpy as np
 import pandas as pd
 import torch
-from fastai.callback.core import Callback, CancelValidException, TrainEvalCallback
+from fastai.callback.core import Callback, CancelValidException, TrainEvalCallback  # type: ignore[attr-defined]
 from fastai.learner import Learner, Recorder
 from fastai.optimizer import OptimWrapper
 from torch import Tensor
@@ -69,7 +69,7 @@ class _Monitor(Callback):
     def before_validate(self) -> None:
         if self.watched is not None:
             self.predictions.append(self.route.probabilities(self.watched).numpy())
-        raise CancelValidException
+        raise CancelValidException  # there is no validation set
 
 
 def _optimizer(recipe: Recipe) -> Any:
@@ -128,7 +128,7 @@ def _usable_pool(
     if recipe.filter == "none" or not loaded.items:
         return loaded.items, loaded.values, None
     ood = make_filter(recipe, labelled)
-    return ood(loaded.items), loaded.values[ood.kept_], ood
+    return ood(loaded.items), loaded.values[ood.kept_.tolist()], ood
 
 
 def fit(labelled: pd.DataFrame, pool: Sequence[Path], recipe: Recipe, seed: int = 0, watch: Sequence[Path] = ()) -> Fit:

@@ -90,7 +90,8 @@ def metrics_with_intervals(
             aucs.append((auc, *auc_interval(auc, n, _effective_size(ids[~members]))))
     value, low, high, _ = np.array(list(recalls.values())).T
     below, above = (np.linalg.norm(bound - value) / len(value) for bound in (low, high))
-    rows = {"balanced accuracy": (value.mean(), value.mean() - below, value.mean() + above, len(truth)), **recalls}
+    rows: dict[str, Any] = {"balanced accuracy": (value.mean(), value.mean() - below, value.mean() + above, len(truth))}
+    rows |= recalls
     if aucs:
         rows["AUC"] = (*np.mean(aucs, axis=0), len(truth))
     return pd.DataFrame(

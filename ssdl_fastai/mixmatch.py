@@ -79,6 +79,7 @@ class MixMatchLog(Callback):
     "Adds the epoch means of `MixMatch` to the Recorder. `MixMatch` attaches it."
 
     order = 55  # the Recorder has named its columns, and no logger has read them yet
+    learn: Any
 
     def __init__(self) -> None:
         self.columns: list[str] = []
@@ -116,6 +117,7 @@ class MixMatch(Callback):
 
     order, run_valid = 5, False
     _stateattrs = ("unlabelled", "streams", "pool_batches", "soft_targets", "all_logits", "guessed_mix")
+    learn: Any
     unlabelled: Any = ()  # an exported learner has no pool
 
     def __init__(

@@ -105,7 +105,7 @@ class OODFilter(OutlierMixin, BaseEstimator):
         require(len(items) > 0, "The number of labelled items", "at least 1", 0)
         require(y is None or len(y) == len(items), "The number of labels", str(len(items)), y is not None and len(y))
         on_images = not isinstance(items, np.ndarray)
-        features = self._embed(items).whole("labelled")[:, 0].double().numpy() if on_images else items
+        features: Any = self._embed(items).whole("labelled")[:, 0].double().numpy() if on_images else items
         score, self.columns_ = self._new_score(on_images)
         self.n_features_in_ = features.shape[1]
         distinct = _distinct_rows(features) if self.score is None else np.ones(len(features), bool)
@@ -151,7 +151,7 @@ class OODFilter(OutlierMixin, BaseEstimator):
             advice = "" if self.kept_.any() else " None is like the labelled ones; check that it is the right pool."
             notify(f"The filter kept {self.kept_.sum()} of {total} unlabelled items.{advice}")
         if isinstance(self.items_, np.ndarray):
-            return (source if isinstance(source, Tensor) else self.items_)[self.kept_]
+            return source[self.kept_.tolist()] if isinstance(source, Tensor) else self.items_[self.kept_]
         return [item for item, kept in zip(self.items_, self.kept_, strict=True) if kept]
 
     def decisions(self) -> pd.DataFrame:

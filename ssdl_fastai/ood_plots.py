@@ -41,7 +41,7 @@ def decision_gallery(items: Sequence[ImageItem], scores: np.ndarray, threshold: 
     spread = np.linspace(0, len(dropped) - 1, min(n, len(dropped))).round().astype(int)
     figure = Figure(figsize=(1.3 * n, 3.8), layout="constrained")
     rows = {f"dropped ({len(dropped)})": dropped[spread], "nearly dropped": kept[::-1][:n]}
-    for panel, (title, chosen) in zip(figure.subfigures(2), rows.items(), strict=True):
+    for panel, (title, chosen) in zip(figure.subfigures(2, squeeze=False).flat, rows.items(), strict=True):
         panel.suptitle(title, fontsize=10)
         axes = panel.subplots(1, n, squeeze=False)[0]
         for ax in axes:

@@ -74,7 +74,7 @@ def _opacities(x: np.ndarray, y: np.ndarray, lungs: np.ndarray, rng: np.random.G
     "One to three soft patches inside the lungs, from 0 to 1."
     patches = np.zeros_like(lungs)
     for centre in rng.choice(np.flatnonzero(lungs > 0.9), rng.integers(1, 4)):
-        rx, ry = rng.uniform(0.12, 0.24, 2)
+        rx, ry = rng.uniform(0.15, 0.28, 2)
         patches = np.maximum(patches, _ellipse(x, y, x.flat[centre], y.flat[centre], rx, ry, edge=0.15))
     return patches * lungs
 
@@ -89,7 +89,7 @@ def draw_phantom(seed: int, sick: bool = False, hospital: str = "north", size: i
     y = (down - tilt * across) / zoom + rng.normal(0, 0.03)
     pixels, lungs = _chest(x, y, rng)
     patches = _opacities(x, y, lungs, rng) * sick
-    pixels += patches * rng.uniform(0.1, 0.34) * (1 + 0.22 * _texture(rng, size, 0.015))
+    pixels += patches * rng.uniform(0.2, 0.42) * (1 + 0.22 * _texture(rng, size, 0.015))
     pixels = gaussian_filter(pixels.clip(0, 1) ** (style.gamma * rng.uniform(0.88, 1.12)), style.blur * size / 160)
     pixels += rng.normal(0, style.noise * rng.uniform(0.7, 1.3), pixels.shape)
     pixels *= np.maximum(abs(across), abs(down)) <= 1 - style.frame

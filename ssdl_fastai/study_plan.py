@@ -143,7 +143,9 @@ class _Study:
             yield condition | {"contamination": round(_foreign_share(first), 4)}, SplitRuns(split, int(seed), positive)
 
     def drawn(self, task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], SplitRuns]]:
-        options = {key: task[key] for key in ("test", "pool", "train", "pool_mix", "foreign") if key in task}
+        options: dict[str, Any] = {
+            key: task[key] for key in ("test", "pool", "train", "pool_mix", "foreign") if key in task
+        }
         for key in ("classes", "pool_from"):
             options[key] = {name: _typed(f"{key}.{name}", groups, [str]) for name, groups in task.get(key, {}).items()}
         require_known(

@@ -85,7 +85,7 @@ class StudyResults:
                 stale.unlink()
         for number, (task, runs) in enumerate(finished(self.results).groupby("task", sort=False), 1):
             curves, stem = self.curves[self.curves["task"] == task], f"{number}-" + re.sub(r"\W+", "-", task)[:80]
-            jobs = [("losses", plot_losses, curves, CONDITION), ("roc", plot_roc, curves, CONDITION)]
+            jobs: list[Any] = [("losses", plot_losses, curves, CONDITION), ("roc", plot_roc, curves, CONDITION)]
             jobs.append(("confusion", plot_confusions, runs, CONDITION + ARM))
             if runs["contamination"].nunique() > 1:
                 jobs.append(("contamination", plot_contamination, runs, CONDITION[:3]))

@@ -63,8 +63,8 @@ def blobs(counts=(8, 2), n_pool=60, bs=16, loader=DataLoader):
     )
 
 
-def small_learner(dls, cbs, n_classes=2, loss=None):
-    model = nn.Sequential(nn.Linear(5, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, n_classes))
+def small_learner(dls, cbs, n_classes=2, loss=None, norm=nn.BatchNorm1d):
+    model = nn.Sequential(nn.Linear(5, 16), norm(16), nn.ReLU(), nn.Linear(16, n_classes))
     return Learner(dls, model, loss or PBCLoss.from_dls(dls), cbs=cbs)
 
 
@@ -142,11 +142,17 @@ def test_one_step_by_hand(monkeypatch):
 def test_it_learns_from_plain_tensors(counts, loader):
     dls, pool, truth = blobs(counts, loader=loader)
     with seeded(0):
-        learn = small_learner(dls, MixMatch(pool, steps=30), len(counts))
+        learn = small_learner(dls, MixMatch(pool, steps=30), len(counts), norm=nn.Identity)
         learn.fit_one_cycle(3, 0.02)
     assert (learn.model.cpu().eval()(pool).argmax(1) == truth).float().mean() > 0.9
-    assert learn.model[1].num_batches_tracked == 90, "BatchNorm must see one pass a step"
     assert len(learn.recorder.values[-1]) == len(learn.recorder.metric_names) - 2
+
+
+def test_batch_norm_learns_from_one_pass_a_step():
+    dls, pool, _ = blobs()
+    learn = small_learner(dls, MixMatch(pool, steps=5))
+    learn.fit(2)
+    assert learn.model[1].num_batches_tracked == 10
 
 
 def test_cross_entropy_equals_pbc_with_equal_counts():
@@ -222,7 +228,7 @@ def test_an_export_holds_no_name_or_pixel_and_loads_elsewhere(phantoms, tmp_path
         part.file_size for part in zipfile.ZipFile(tmp_path / "export.pkl").infolist() if "/data/" in part.filename
     )
     assert stored < sum(value.nbytes for value in learn.model.state_dict().values()) + 32 * 32 * 3
-    code = "import sys; from fastai.learner import load_learner; print(load_learner(sys.argv[1]).predict(sys.argv[2])[2][0].item())"
+    code = "import sys, fastai.learner as f; print(f.load_learner(sys.argv[1]).predict(sys.argv[2])[2][0].item())"
     loaded = float(python(code, tmp_path / "export.pkl", phantoms.pool[0]).split()[-1])
     assert loaded == pytest.approx(learn.predict(phantoms.pool[0])[2][0].item(), abs=1e-3)
     learn.fit(1)

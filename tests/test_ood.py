@@ -52,7 +52,10 @@ def test_ten_labels_768_features_and_any_contamination(n_foreign):
 
 
 def test_features_centred_on_zero():
-    assert OODFilter(cloud(10) - 1).predict(np.vstack([cloud(5, seed=1) - 1, cloud(5, seed=2)])).tolist() == [1] * 5 + [-1] * 5
+    assert (
+        OODFilter(cloud(10) - 1).predict(np.vstack([cloud(5, seed=1) - 1, cloud(5, seed=2)])).tolist()
+        == [1] * 5 + [-1] * 5
+    )
 
 
 def test_labels_spare_a_very_rare_class():

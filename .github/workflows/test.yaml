@@ -1,0 +1,25 @@
+name: test
+on: [push, pull_request]
+permissions:
+  contents: read
+
+jobs:
+  nbdev_test:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: nbdev_test, with ruff, mypy and pytest
+        run: python3 -m venv .venv && . .venv/bin/activate && pip install -q -e ".[dev]" && tests/check
+
+  # Users get the wheel, without the dev extra's cap on fastcore.
+  installed:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install -q ".[dicom,dask,test]" && rm -r ssdl_fastai && pytest -q -n 2 --dist loadfile
