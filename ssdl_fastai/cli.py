@@ -12,6 +12,7 @@ import sys
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,16 @@ def _recipe(args: Namespace) -> Recipe:
     return get_recipe(args.recipe, **_settings(args))
 
 
-def _check_csv(path: Path | None, header: str) -> None:
-    "`--csv` may replace an earlier table of the same kind, and nothing else."
-    if path is not None and path.exists() and (path.is_dir() or path.stat().st_size):
+def _check_csv(path: Path | None) -> None:
+    "`--csv` may replace one of our own tables, and nothing else."
+    if path is None or not path.exists():
+        return
+    if path.is_file():
         with path.open("rb") as file:
-            if not file.readline(1000).startswith(header.encode()):
-                raise InputError(f"{path} exists, and is not a table that this command wrote. Choose another name.")
+            first_line = file.readline(1000)
+        if not first_line or first_line.startswith((b"file,label,status,p_", b"file,score,kept")):
+            return
+    raise InputError(f"{path} exists, and is not a table that ssdl wrote. Choose another name.")
 
 
 def _emit(table: Any, path: Path | None) -> None:
@@ -82,7 +87,7 @@ def _train(args: Namespace) -> None:
 
 
 def _predict(args: Namespace) -> None:
-    _check_csv(args.csv, "file,label,status,p_")
+    _check_csv(args.csv)
     from ssdl_fastai.prediction import predict
 
     _emit(predict(args.run, args.images, args.device), args.csv)
@@ -90,7 +95,7 @@ def _predict(args: Namespace) -> None:
 
 def _filter(args: Namespace) -> None:
     recipe = _recipe(args)
-    _check_csv(args.csv, "file,score,kept")
+    _check_csv(args.csv)
     from ssdl_fastai.training import filter_pool, save_filter_plots
 
     ood = filter_pool(args.labelled, args.pool, recipe)
@@ -211,6 +216,8 @@ def build_parser() -> ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     "Run a command, and return its exit status."
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     warnings.simplefilter("ignore", FutureWarning)
     warnings.filterwarnings("ignore", module="pydicom")
     logging.getLogger("huggingface_hub").addFilter(lambda record: record.levelno >= logging.ERROR)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from platformdirs import user_cache_path
+from timm.models import get_pretrained_cfg
 from torch import Tensor
 
 from .backbones import Backbone, BackboneSpec, feature_columns, inference_batch_size, place, run_in_batches
@@ -36,6 +37,8 @@ class _Cache:
     def __init__(self, spec: BackboneSpec, device: torch.device, width: int) -> None:
         precision = [device.type, uses_bfloat16(device, spec.precision)]
         key = asdict(spec) | {"weights": spec.weights_id, "precision": precision, "preprocessing": PREPROCESSING}
+        if "." not in spec.name:  # timm may change the weights that a bare name stands for
+            key["tag"] = getattr(get_pretrained_cfg(spec.name), "tag", None)
         self.folder, self.width, self.writable = cache_folder() / data_digest(key), width, True
 
     def get(self, digest: str, view: str) -> Tensor | None:

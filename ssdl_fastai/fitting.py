@@ -26,7 +26,7 @@ from .backbones import BackboneSpec
 from .hardware import seeded
 from .loaders import row_loaders
 from .losses import PBCLoss
-from .messages import InputError, first_few, notify, progress_bar, quiet, require
+from .messages import InputError, notify, progress_bar, quiet, require
 from .mixmatch import MixMatch
 from .ood import OODFilter
 from .presets import DEFAULT_BACKBONE, METHODS
@@ -123,8 +123,7 @@ def _usable_pool(
     route: Route, recipe: Recipe, labelled: pd.DataFrame, files: list[Path]
 ) -> tuple[list[Path], Tensor, OODFilter | None]:
     loaded = route.load(files if METHODS[recipe.method].uses_pool else [])
-    if loaded.errors:
-        notify(f"Leaving out {len(loaded.errors)} unreadable file(s):{first_few(list(loaded.errors.values()))}")
+    loaded.report_unreadable()
     if recipe.filter == "none" or not loaded.items:
         return loaded.items, loaded.values, None
     ood = make_filter(recipe, labelled)

@@ -22,7 +22,7 @@ from torch import Tensor
 from .backbones import BackboneSpec, feature_columns
 from .embeddings import embed
 from .images import find_images
-from .messages import InputError, first_few, notify, require, require_known
+from .messages import InputError, notify, require, require_known
 from .ood_plots import decision_gallery, score_histogram
 from .ood_scores import Mahalanobis, Part, Score, ShrunkMahalanobis, WorstOfParts
 from .ood_thresholds import MIN_REFERENCE, CVGate, FixedShare, LeaveOneOut, Otsu, Threshold, TwoMeans
@@ -115,21 +115,26 @@ class OODFilter(OutlierMixin, BaseEstimator):
         self.score_ = score.fit(features[distinct][:, self.columns_])
         return self
 
+    def _feature_scores(self, features: np.ndarray) -> np.ndarray:
+        width = features.shape[1]
+        require(width == self.n_features_in_, "The pool's number of features", str(self.n_features_in_), width)
+        return self.score_.score(features[:, self.columns_])
+
+    def _image_scores(self, images: Sequence[Any]) -> np.ndarray:
+        loaded, scores = self._embed(images), np.full(len(images), np.nan)
+        loaded.report_unreadable()
+        if loaded.items:
+            readable = np.delete(np.arange(len(images)), list(loaded.errors))
+            scores[readable] = self._feature_scores(loaded.values[:, 0].double().numpy())
+        return scores
+
     def _scores(self, items: Any) -> np.ndarray:
         if not hasattr(self, "score_") and self.labelled is not None:
             self.fit()
         check_is_fitted(self, "score_")
-        scores, readable, features = np.full(len(items), np.nan), np.ones(len(items), bool), items
-        if not isinstance(items, np.ndarray):
-            loaded = self._embed(items)
-            readable[list(loaded.errors)], features = False, loaded.values[:, 0].double().numpy()
-            if loaded.errors:
-                notify(f"Leaving out {len(loaded.errors)} unreadable file(s):{first_few(list(loaded.errors.values()))}")
-        if readable.any():
-            width = features.shape[1]
-            require(width == self.n_features_in_, "The pool's number of features", str(self.n_features_in_), width)
-            scores[readable] = self.score_.score(features[:, self.columns_])
-        return scores
+        score = self._feature_scores if isinstance(items, np.ndarray) else self._image_scores
+        chunks = [score(items[start : start + 4096]) for start in range(0, len(items), 4096)]
+        return np.concatenate([np.empty(0), *chunks])
 
     def score_samples(self, X: Any) -> np.ndarray:
         "The negated scores: in scikit-learn, lower means more abnormal."

@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from .images import UnreadableImage, plain_image, read_image
-from .messages import InputError, first_few, progress_bar
+from .messages import InputError, first_few, notify, progress_bar
 from .storage import PathLike, file_digest
 
 # %% ../nbs/api/14_pixels.ipynb #3c563dbd
@@ -80,6 +80,11 @@ class Loaded:
         rows = [row for row in range(len(items)) if row not in errors]
         values = torch.stack([results[row] for row in rows]) if rows else torch.empty(0, *shape)
         return cls([items[row] for row in rows], values, errors)
+
+    def report_unreadable(self) -> None:
+        "Say which items are being left out, if any."
+        if self.errors:
+            notify(f"Leaving out {len(self.errors)} unreadable file(s):{first_few(list(self.errors.values()))}")
 
     def whole(self, kind: str) -> Tensor:
         "The values, provided that every item was readable."

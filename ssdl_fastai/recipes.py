@@ -133,7 +133,7 @@ def _converted(name: str, kind: Any, value: Any) -> Any:
     return kind(number)
 
 
-def get_recipe(recipe: str | Recipe = "default", **settings: Any) -> Recipe:
+def get_recipe(recipe: str | Recipe = "default", /, **settings: Any) -> Recipe:
     "A recipe, by name or as it is, with some `settings` changed."
     if isinstance(recipe, str):
         require_known(recipe.lower(), RECIPES, "recipe")

@@ -6,6 +6,7 @@
 __all__ = ['FOREIGN', 'ROLES', 'apportion', 'SplitDesign', 'draw_split', 'read_splits']
 
 # %% ../nbs/api/13_splits.ipynb #3fc1849f
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -145,12 +146,14 @@ def read_splits(path: PathLike) -> dict[int, pd.DataFrame]:
     table["role"] = table["role"].map(spelling_key).str.replace("labeled", "labelled")
     table["label"] = unify_spelling(table["label"]).map(lambda name: FOREIGN if name.lower() == FOREIGN else name)
     for row, seed, role, label in table[["seed", "role", "label"]].itertuples():
-        require(seed.isdecimal(), f"The seed in row {row} of {path}", "a whole number", seed)
+        require(
+            bool(re.fullmatch(r"\d{1,15}(\.0*)?", seed)), f"The seed in row {row} of {path}", "a whole number", seed
+        )
         require(role in ROLES, f"The role in row {row} of {path}", f"one of {', '.join(ROLES)}", role)
         require(bool(label) or role == "unlabelled", f"The label in row {row} of {path}", "given", label)
     beside = (path.parent / table["file"].iloc[0].replace("\\", "/")).exists()
     table["file"] = locate_files(table["file"], path, path.parent if beside else path.parent.parent)
-    table = table.astype({"seed": int}).drop_duplicates()
+    table = table.astype({"seed": float}).astype({"seed": int}).drop_duplicates()
     if repeated := table["file"][table.duplicated(["seed", "file"])].tolist():
         raise InputError(f"{path} gives these files two roles or labels in one split:{first_few(repeated)}")
     return {seed: rows.drop(columns="seed").reset_index(drop=True) for seed, rows in table.groupby("seed")}

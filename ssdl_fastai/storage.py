@@ -33,7 +33,7 @@ def _temporary_twin(path: Path) -> Path:
 
 def write_atomically(path: PathLike, content: bytes | str, mode: int = 0o666) -> None:
     "Replace the file at `path` in one step."
-    path = Path(path)
+    path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _temporary_twin(path)
     try:

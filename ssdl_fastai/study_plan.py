@@ -102,7 +102,9 @@ class _Study:
             raise InputError(f"A task with fixed splits cannot also set '{extra[0]}'.")
         if "splits" not in task and (missing := [key for key in ("classes", "labels", "test") if key not in task]):
             raise InputError(f"Task {place} needs '{missing[0]}', or else 'splits'.")
-        return {"name": Path(task["splits"]).stem if "splits" in task else f"task-{place}"} | task
+        return {"name": Path(task["splits"]).stem if "splits" in task else f"task-{place}"} | {
+            key: value for key, value in task.items() if value != ""
+        }
 
     def _arms(self) -> Iterator[tuple[dict[str, str], Recipe]]:
         settings = dict(self.keys.get("settings", {}))

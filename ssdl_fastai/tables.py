@@ -15,7 +15,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 import pandas as pd
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from .images import find_images, is_clutter
 from .messages import InputError, first_few, notify
@@ -29,7 +29,7 @@ _ALIASES |= {"patient id": "patient", "patientid": "patient"}
 
 def spelling_key(text: str) -> str:
     "What two spellings of one name have in common."
-    return " ".join(normalize("NFKC", text).casefold().split())
+    return " ".join(normalize("NFKC", text).casefold().split()).rstrip(".\0")
 
 
 def _grids(path: Path) -> Iterator[Iterable[Sequence[str]]]:
@@ -38,9 +38,9 @@ def _grids(path: Path) -> Iterator[Iterable[Sequence[str]]]:
         for sheet in pd.read_excel(path, sheet_name=None, header=None, dtype=str, keep_default_na=False).values():
             yield sheet.fillna("").to_numpy().tolist()
         return
-    text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     for separator in ",;\t|":
-        yield csv.reader(io.StringIO(str(text or ""), newline=None), delimiter=separator, skipinitialspace=True)
+        yield csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
 
 
 def _column_names(cells: Sequence[str]) -> list[str]:

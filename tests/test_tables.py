@@ -66,6 +66,11 @@ def test_bad_tables_name_their_fault(sheet, content, cause):
         read_labels(sheet)
 
 
+def test_short_utf8_is_never_taken_for_another_encoding(sheet):
+    sheet.write_text("file,label\na.png,邯芳乘宾\n", encoding="utf-8")
+    assert read_labels(sheet)["label"].tolist() == ["邯芳乘宾"]
+
+
 def test_formulas_stay_text_and_read_back(sheet):
     write_csv(pd.DataFrame({"file": ["a.png"], "label": ["=SUM(A1)"]}), sheet)
     assert "'=SUM" in sheet.read_text()

@@ -183,7 +183,7 @@ def test_a_leaky_test_set_is_refused(phantoms, tiny, tmp_path):
         ("train labelled --out run --device tpu", "not available"),
         ("train labelled --out run --weights lost.pth", "does not exist"),
         ("predict labelled test", "holds no model"),
-        ("predict run test --csv labelled/normal/north-00000.png", "not a table that this command wrote"),
+        ("predict run test --csv labelled/normal/north-00000.png", "not a table that ssdl wrote"),
         ("data covd --out data", "Did you mean 'covid'"),
         ("study lost.toml --out out", "Cannot read the study"),
     ],
