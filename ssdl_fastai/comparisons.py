@@ -44,7 +44,7 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
 
 def plus_minus(mean: pd.Series, spread: pd.Series) -> list[str]:
     "Cells like `0.798 ± 0.050`. A single run has no spread."
-    return [f"{m:.3f}" + ("" if np.isnan(s) else f" ± {s:.3f}") for m, s in zip(mean, spread, strict=True)]
+    return [f"{m:z.3f}" + ("" if np.isnan(s) else f" ± {s:.3f}") for m, s in zip(mean, spread, strict=True)]
 
 
 def mean_table(

@@ -120,5 +120,10 @@ def embed(
         keys.append(key)
     if missing:
         _compute(missing, found, spec, chosen, cache)
-    results = [torch.stack(list(found[key].values())) if isinstance(found[key], dict) else found[key] for key in keys]
+    results = [
+        torch.stack(list(found[key].values()))
+        if isinstance(found[key], dict)
+        else UnreadableImage(str(found[key]).replace(str(missing.get(key, item)), str(item)))  # copies share an error
+        for key, item in zip(keys, items, strict=True)
+    ]
     return Loaded.collect(items, results, (len(views), width))

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from .canvas import new_figure
 from .comparisons import ARM, CONDITION, finished
 
 # %% ../nbs/api/33_figures.ipynb #407a66c5
@@ -37,7 +38,7 @@ def _panels(rows: pd.DataFrame, by: Sequence[str], width: int) -> tuple[Figure, 
     groups = list(rows.groupby(_names(rows, by), sort=False))
     width = min(width, len(groups))
     height = ceil(len(groups) / width)
-    figure = Figure(figsize=(max(3 * width, 5), 2.4 * height + 0.6), layout="constrained")
+    figure = new_figure(max(3 * width, 5), 2.4 * height + 0.6)
     axes = [figure.add_subplot(height, width, place + 1) for place in range(len(groups))]
     for ax, (title, _) in zip(axes, groups, strict=True):
         ax.set_title(title, fontsize=9)

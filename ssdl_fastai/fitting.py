@@ -29,6 +29,7 @@ from .losses import PBCLoss
 from .messages import InputError, notify, progress_bar, quiet, require
 from .mixmatch import MixMatch
 from .ood import OODFilter
+from .pixels import Loaded
 from .presets import DEFAULT_BACKBONE, METHODS
 from .recipes import Recipe
 from .routes import Route, make_route
@@ -115,15 +116,12 @@ class Fit:
     learner: Learner
     history: pd.DataFrame  # the Recorder's table, one row an epoch
     pool: list[Path]  # the unlabelled images that were used
+    unreadable: list[str]  # why each unreadable one was not
     ood: OODFilter | None
     watched: np.ndarray  # (epochs, watched images, classes)
 
 
-def _usable_pool(
-    route: Route, recipe: Recipe, labelled: pd.DataFrame, files: list[Path]
-) -> tuple[list[Path], Tensor, OODFilter | None]:
-    loaded = route.load(files if METHODS[recipe.method].uses_pool else [])
-    loaded.report_unreadable()
+def _filtered(loaded: Loaded, recipe: Recipe, labelled: pd.DataFrame) -> tuple[list[Path], Tensor, OODFilter | None]:
     if recipe.filter == "none" or not loaded.items:
         return loaded.items, loaded.values, None
     ood = make_filter(recipe, labelled)
@@ -137,7 +135,9 @@ def fit(labelled: pd.DataFrame, pool: Sequence[Path], recipe: Recipe, seed: int 
     labels = torch.tensor([classes.index(label) for label in labelled["label"]])
     route, steps = make_route(recipe, classes), steps_per_epoch(recipe, len(labelled), len(pool))
     inputs = route.load(labelled["file"].tolist()).whole("labelled")
-    used, pool_inputs, ood = _usable_pool(route, recipe, labelled, list(pool))
+    loaded = route.load(list(pool) if METHODS[recipe.method].uses_pool else [])
+    loaded.report_unreadable()
+    used, pool_inputs, ood = _filtered(loaded, recipe, labelled)
     watched = route.load(watch).whole("test") if len(watch) else None
     if METHODS[recipe.method].uses_pool and not used:
         notify("No unlabelled images: training supervised.")
@@ -147,4 +147,4 @@ def fit(labelled: pd.DataFrame, pool: Sequence[Path], recipe: Recipe, seed: int 
         with learner.no_logging():
             learner.fit_one_cycle(recipe.epochs, recipe.lr, wd=recipe.weight_decay, cbs=monitor)
     history = pd.DataFrame(map(list, learner.recorder.values), columns=list(learner.recorder.metric_names[1:]))
-    return Fit(classes, route, learner, history, used, ood, np.array(monitor.predictions))
+    return Fit(classes, route, learner, history, used, list(loaded.errors.values()), ood, np.array(monitor.predictions))

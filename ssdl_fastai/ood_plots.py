@@ -13,12 +13,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from .canvas import new_figure
 from .pixels import ImageItem, open_item
 
 # %% ../nbs/api/26_ood_plots.ipynb #a1ba1057
 def score_histogram(scores: np.ndarray, threshold: float) -> Figure:
     "Kept and dropped scores on a logarithmic axis, with the threshold."
-    figure = Figure(figsize=(6, 2.8), layout="constrained")
+    figure = new_figure(6, 2.8)
     ax = figure.subplots()
     shown, kept = np.maximum(scores, 1e-6), scores <= threshold
     span = np.append(shown, threshold) if 0 < threshold < np.inf else shown
@@ -39,7 +40,7 @@ def decision_gallery(items: Sequence[ImageItem], scores: np.ndarray, threshold: 
     order = np.argsort(scores, kind="stable")
     dropped, kept = order[scores[order] > threshold], order[scores[order] <= threshold]
     spread = np.linspace(0, len(dropped) - 1, min(n, len(dropped))).round().astype(int)
-    figure = Figure(figsize=(1.3 * n, 3.8), layout="constrained")
+    figure = new_figure(1.3 * n, 3.8)
     rows = {f"dropped ({len(dropped)})": dropped[spread], "nearly dropped": kept[::-1][:n]}
     for panel, (title, chosen) in zip(figure.subfigures(2, squeeze=False).flat, rows.items(), strict=True):
         panel.suptitle(title, fontsize=10)

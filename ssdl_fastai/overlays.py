@@ -14,6 +14,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
+from .canvas import new_figure
+
 # %% ../nbs/api/31_overlays.ipynb #9c3f0475
 def overlay(image: Image.Image, heat: np.ndarray, caption: str = "") -> Image.Image:
     "`image` at its own size under `heat`, a map from 0 to 1, with `caption` in a corner."
@@ -33,7 +35,7 @@ def overlay(image: Image.Image, heat: np.ndarray, caption: str = "") -> Image.Im
 
 def side_by_side(images: Sequence[Image.Image], columns: Mapping[str, Sequence[tuple[np.ndarray, str]]]) -> Figure:
     "One row for each image: the original, then each named column's map and caption."
-    figure = Figure(figsize=(2.1 * (1 + len(columns)), 2.2 * len(images)), layout="constrained")
+    figure = new_figure(2.1 * (1 + len(columns)), 2.2 * len(images))
     rows = figure.subplots(len(images), 1 + len(columns), squeeze=False)
     for row, (axes, image) in enumerate(zip(rows, images, strict=True)):
         panels = [("original", image.convert("RGB"), "")]

@@ -84,7 +84,7 @@ class Loaded:
     def report_unreadable(self) -> None:
         "Say which items are being left out, if any."
         if self.errors:
-            notify(f"Leaving out {len(self.errors)} unreadable file(s):{first_few(list(self.errors.values()))}")
+            notify(f"Leaving out {len(self.errors)} unreadable file(s):{first_few(list(self.errors.values()), 20)}")
 
     def whole(self, kind: str) -> Tensor:
         "The values, provided that every item was readable."

@@ -31,6 +31,7 @@ from .tables import read_labels, spelling_key
 # %% ../nbs/api/47_training.ipynb #6cd5124c
 _BESIDE_MODEL = (
     "history.csv",
+    "unreadable.csv",
     "filter.csv",
     "filter-scores.png",
     "filter-gallery.png",
@@ -84,6 +85,8 @@ def _save(fitted: Fit, classifier: Classifier, training: dict[str, Any], out: Pa
     for name in _BESIDE_MODEL:  # an earlier run's tables must not pass for this model's
         (out / name).unlink(missing_ok=True)
     write_csv(fitted.history.rename_axis("epoch").reset_index(), out / "history.csv")
+    if fitted.unreadable:
+        write_csv(pd.DataFrame({"reason": fitted.unreadable}), out / "unreadable.csv")
     if fitted.ood is not None:
         write_csv(fitted.ood.decisions(), out / "filter.csv")
         save_filter_plots(fitted.ood, out)

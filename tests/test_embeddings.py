@@ -36,6 +36,13 @@ def test_the_key_is_content_view_and_backbone(phantoms, tmp_path):
     assert len(entries()) == 4
 
 
+def test_each_copy_of_a_broken_file_is_named(tmp_path):
+    files = [tmp_path / name for name in ("a.png", "b.png", "lost.png")]
+    for file in files[:2]:
+        file.write_text("not an image")
+    assert all(file.name in error for file, error in zip(files, embed(files, SPEC).errors.values(), strict=True))
+
+
 def test_the_cache_is_private(phantoms):
     embed(phantoms.pool[:1], SPEC)
     assert [path.stat().st_mode & 0o077 for path in (cache_folder(), entries()[0].parent, entries()[0])] == [0, 0, 0]

@@ -156,6 +156,7 @@ def test_unreadable_files_in_each_role(phantoms, tiny, tmp_path, capsys):
         train(pd.concat([phantoms.labelled, row]), out=tmp_path / "a", **tiny)
     assert broken not in train(phantoms.labelled, [broken, *phantoms.pool], out=tmp_path / "b", **tiny).fit.pool
     assert "broken.png" in capsys.readouterr().err
+    assert "broken.png: it is not an image" in (tmp_path / "b/unreadable.csv").read_text()
     run = train(phantoms.labelled, None, pd.concat([row, phantoms.test]), out=tmp_path / "c", **tiny)
     assert run.metrics["images"][0] == 12
     assert (tmp_path / "c/test-predictions.csv").read_text().splitlines()[1] == f"{broken},,unreadable,,,normal"

@@ -13,11 +13,11 @@ HERE = Path(__file__).parent
 DATA = os.environ.get("SSDL_DATA")  # the folder that `ssdl data all` wrote
 
 
-def results_of(study: str) -> StudyResults:
+def results_of(study: str, saved: str | None = None) -> StudyResults:
     """Rerun a study on the reader's data if there is any; otherwise open the saved results."""
     if DATA:
         return run_study(HERE / "studies" / f"{study}.toml", Path(DATA, "studies", study), DATA)
-    return load_results(HERE / "results" / study)
+    return load_results(HERE / (saved or f"results/{study}"))
 
 
 def on_phantoms(study: str) -> StudyResults:
