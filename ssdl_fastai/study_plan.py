@@ -18,7 +18,7 @@ from typing import Any
 import pandas as pd
 
 from .leaks import without_copies
-from .messages import InputError, require, require_known
+from .messages import InputError, notify, require, require_known
 from .presets import FILTERS, METHODS, filter_share
 from .recipes import Recipe, get_recipe
 from .splits import FOREIGN, SplitDesign, draw_split, read_splits
@@ -127,10 +127,11 @@ class _Study:
     def collection(self) -> pd.DataFrame:
         if self.data is None and "collection" not in self.keys:
             raise InputError("A task that draws splits needs a labelled collection. Set 'collection', or give --data.")
-        is_table = self.data is not None and self.data.is_file()
-        return without_copies(
-            read_labels(self.data if self.data and is_table else self.root / self.keys.get("collection", ""))
-        )
+        source = self.data if self.data and self.data.is_file() else self.root / self.keys.get("collection", "")
+        table = without_copies(read_labels(source))
+        if anonymous := int((table["patient"] == "").sum()):
+            notify(f"{anonymous} image(s) have no patient id, so each counts as a patient of its own.")
+        return table
 
     def fixed(self, task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], SplitRuns]]:
         splits = read_splits(self.root / task["splits"])
