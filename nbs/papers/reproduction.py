@@ -30,13 +30,13 @@ def on_phantoms(study: str) -> StudyResults:
 
 def beside_paper(results: pd.DataFrame, task: str, rows: list[str], column: str) -> pd.DataFrame:
     """Our final accuracy as mean ± s, our optimistic best epoch, and the paper's figure, which is optimistic too."""
-    published = pd.read_csv(HERE / "published.csv").query("task == @task")
-    ours = results.query("task == @task")
+    ours, same_cell = results.query("task == @task"), ["task", "labels", "mix", "contamination", "method", "filter"]
+    published = pd.read_csv(HERE / "published.csv").merge(ours[same_cell].drop_duplicates())
     final = mean_table(ours, rows, [column], "accuracy")
-    parts = {
-        "final": final,
-        "best epoch": ours.pivot_table("optimistic_best_epoch_accuracy", rows, column).map("{:.3f}".format),
-        "paper": published.pivot_table("accuracy", rows, column).map("{:.3f}".format, na_action="ignore"),
+    figures = {
+        "best epoch": ours.pivot_table("optimistic_best_epoch_accuracy", rows, column),
+        "paper": published.pivot_table("accuracy", rows, column),
     }
+    parts = {"final": final} | {name: table.map("{:.3f}".format, na_action="ignore") for name, table in figures.items()}
     columns = [(value, name) for value in final for name, part in parts.items() if value in part]
     return pd.concat(parts, axis=1).swaplevel(axis=1).loc[final.index, columns].fillna("")
