@@ -30,7 +30,9 @@ from ssdl_fastai import mixmatch
 from ssdl_fastai.all import GradCAM, InputError, MixMatch, PBCLoss, XRayBlock, find_images
 from ssdl_fastai.hardware import seeded
 
-pytestmark = pytest.mark.filterwarnings("ignore:MixMatch's views", "ignore:Your generator is empty", "ignore:.*(CUDA|shadowing)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:MixMatch's views", "ignore:Your generator is empty", "ignore:.*(CUDA|shadowing)"
+)
 
 
 def image_loaders(phantoms, valid=(), bs=12, workers=0):
