@@ -42,7 +42,7 @@ class BackboneSpec:
             raise InputError(f"The weights file {self.weights} does not exist. Give a file, 'pretrained' or 'none'.")
         return f"sha256:{file_digest(self.weights)}"
 
-# %% ../nbs/api/15_backbones.ipynb #6d6ef081
+# %% ../nbs/api/15_backbones.ipynb #c2499b97
 _RANDOM_START = 71_993  # so that weights="none" always means the same network
 
 
@@ -66,7 +66,7 @@ def _create_timm(spec: BackboneSpec) -> nn.Module:
         return timm.create_model(spec.name, num_classes=0, **options)
     return timm.create_model(spec.name, features_only=True, out_indices=tuple(range(-spec.depths, 0)), **options)
 
-
+# %% ../nbs/api/15_backbones.ipynb #bcaa80f1
 def _check_all_loaded(network: nn.Module, blank: nn.Module) -> None:
     "timm passes over weights that do not fit. A layer that equals its seeded random start was not in the file."
     for (name, loaded), start in zip(network.named_parameters(), blank.parameters(), strict=True):
@@ -93,7 +93,7 @@ def _create(spec: BackboneSpec) -> nn.Module:
         raise InputError(f"Cannot load the weights of {spec.name} ({cause}). {remedy}") from error
     return network
 
-# %% ../nbs/api/15_backbones.ipynb #c2499b97
+# %% ../nbs/api/15_backbones.ipynb #55cbe64c
 _GRID = 3
 
 
@@ -151,7 +151,7 @@ class Backbone(nn.Module):
         parts = [part.float() for tokens, maps in depths for part in (*tokens, maps.float().mean((2, 3)))]
         return torch.cat([*parts, _layout(depths[0][1].float())] if with_layout else parts, dim=1)
 
-
+# %% ../nbs/api/15_backbones.ipynb #bbe9d924
 def place(module: Any, device: torch.device) -> Any:
     "Move `module` to `device`, in the memory format that is fastest there."
     return module.to(device, memory_format=memory_format(device))
@@ -170,7 +170,7 @@ def feature_columns(spec: BackboneSpec) -> dict[str, slice]:
         "layout": slice(end, end + _GRID**2 * widths[0][-1]),
     }
 
-# %% ../nbs/api/15_backbones.ipynb #bfaa91b1
+# %% ../nbs/api/15_backbones.ipynb #ae97142e
 def inference_batch_size(device: torch.device) -> int:
     "How many images go through a backbone at once."
     return 8 if device.type == "cpu" else 64

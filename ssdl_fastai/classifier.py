@@ -30,7 +30,7 @@ def zero_linear(width: int, n_classes: int, bias: bool) -> nn.Linear:
         nn.init.zeros_(parameter)
     return linear
 
-
+# %% ../nbs/api/42_classifier.ipynb #81415996
 class Classifier(nn.Module):
     "Maps `(batch, 3, size, size)` images from 0 to 1 to logits over `classes`."
 

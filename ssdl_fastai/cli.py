@@ -62,7 +62,7 @@ def _print_metrics(metrics: Any) -> None:
         interval = f"95% interval {row.low:.3f} to {row.high:.3f}"
         print(f"{row.metric:{width}}  {row.value:.3f}  ({interval}; {row.images:.0f} images)")
 
-# %% ../nbs/api/60_cli.ipynb #b74a4348
+# %% ../nbs/api/60_cli.ipynb #a058f330
 def _demo(args: Namespace) -> None:
     recipe = _recipe(args)
     from ssdl_fastai.demonstration import demo
@@ -132,7 +132,7 @@ def _data(args: Namespace) -> None:
 
     print(download_data(args.name, args.out))
 
-# %% ../nbs/api/60_cli.ipynb #a058f330
+# %% ../nbs/api/60_cli.ipynb #cae4b565
 _LABELLED = "a folder of class folders, or a spreadsheet with the columns file and label"
 
 
@@ -151,7 +151,7 @@ def _add_model_arguments(command: ArgumentParser) -> None:
     command.add_argument("images", metavar="IMAGES", nargs="+", help="files or folders")
     command.add_argument("--device", default="auto", help="auto, cuda, mps or cpu")
 
-
+# %% ../nbs/api/60_cli.ipynb #120496b9
 def build_parser() -> ArgumentParser:
     "The parser of `ssdl`."
     about = (
@@ -212,7 +212,7 @@ def build_parser() -> ArgumentParser:
     command.add_argument("--out", metavar="DIR", required=True)
     return parser
 
-
+# %% ../nbs/api/60_cli.ipynb #46115102
 def main(argv: Sequence[str] | None = None) -> int:
     "Run a command, and return its exit status."
     args = build_parser().parse_args(argv)

@@ -21,7 +21,7 @@ from .recipes import Recipe, get_recipe
 from .storage import PathLike
 from .training import train
 
-# %% ../nbs/api/49_demonstration.ipynb #04bc08ae
+# %% ../nbs/api/49_demonstration.ipynb #86878ce6
 def demo(out: PathLike | None = None, recipe: str | Recipe = "default") -> tuple[Path, pd.DataFrame]:
     "Run the demo in `out`, or in a new temporary folder. Returns the folder, and both models' test metrics."
     out = Path(mkdtemp(prefix="ssdl-demo-") if out is None else out)

@@ -49,7 +49,7 @@ def _destination(url: str, source: str, label: str) -> str:
     name = PurePosixPath(unquote(urlsplit(url).path)).name
     return f"archives/{name}" if name.endswith(".npz") else f"images/{source}/{label}/{name}"
 
-# %% ../nbs/api/19_downloads.ipynb #5732f86b
+# %% ../nbs/api/19_downloads.ipynb #ce028aea
 def _fetch(wanted: pd.DataFrame, out: Path) -> dict[str, str]:
     "Download what is missing or damaged. Returns the reason for each file that is still not there."
     hashes, urls = (dict(zip(wanted["file"], wanted[column], strict=True)) for column in ("hash", "url"))
@@ -80,7 +80,7 @@ def _fetch(wanted: pd.DataFrame, out: Path) -> dict[str, str]:
                 return failures | {file: f"{urls[file]}: not tried" for file in files[start + 8 :]}
     return failures
 
-
+# %% ../nbs/api/19_downloads.ipynb #df728c40
 def _unpack(archive: Path, source: str, out: Path) -> None:
     "Write the images of a MedMNIST archive as PNG files."
     with np.load(archive) as arrays:
@@ -101,7 +101,7 @@ def _index(catalogue: pd.DataFrame, out: Path) -> pd.DataFrame:
     rows = [(file.as_posix(), file.parts[2], patients.get(file.as_posix(), ""), file.parts[1]) for file in files]
     return pd.DataFrame(rows, columns=["file", "label", "patient", "source"])
 
-
+# %% ../nbs/api/19_downloads.ipynb #1fbb4520
 def download_data(name: str, out: PathLike, catalogue: pd.DataFrame | None = None) -> Path:
     "Fetch the data set `name` into `out`, and return the path of its label table. A `catalogue` can name a mirror."
     require_known(name, DATA_SETS, "data set")

@@ -62,7 +62,7 @@ class _Cache:
             self.writable = False
             notify(f"Going on without the embedding cache ({error}). Set SSDL_CACHE to a writable folder.")
 
-# %% ../nbs/api/16_embeddings.ipynb #f1a1ecaa
+# %% ../nbs/api/16_embeddings.ipynb #81444e95
 @lru_cache(maxsize=2)
 def _load_backbone(spec: BackboneSpec, weights_id: str, device: torch.device) -> Backbone:
     return place(Backbone(spec).eval().requires_grad_(False), device)
@@ -94,7 +94,7 @@ def _compute(
                     cache.put(digest, view, row)
             bar.update(len(chunk))
 
-
+# %% ../nbs/api/16_embeddings.ipynb #23fa2683
 def embed(
     items: Sequence[ImageItem],
     spec: BackboneSpec,

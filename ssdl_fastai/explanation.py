@@ -37,7 +37,7 @@ def _explained(
             shown = int(probabilities.argmax()) if number is None else number
             yield row, heat, probabilities, f"{classifier.classes[shown]} {probabilities[shown]:.2f}"
 
-
+# %% ../nbs/api/48_explanation.ipynb #b2b47a4d
 def _overlay_paths(files: Sequence[Path], out: Path) -> list[Path]:
     "A path for each overlay that is neither another's nor an input's."
     taken, paths = {str(file.resolve()).casefold() for file in files}, []
@@ -51,7 +51,7 @@ def _overlay_paths(files: Sequence[Path], out: Path) -> list[Path]:
                 break
     return paths
 
-
+# %% ../nbs/api/48_explanation.ipynb #95c49d33
 def explain(
     run: PathLike | Classifier,
     images: PathLike | Iterable[PathLike],

@@ -61,7 +61,7 @@ def _lines(rows: pd.DataFrame, by: Sequence[str], width: int, x: str, y: str) ->
         (ax, group, colours[arm]) for ax, panel in panels for arm, group in panel.groupby("arm", sort=False)
     )
 
-# %% ../nbs/api/33_figures.ipynb #daf12b53
+# %% ../nbs/api/33_figures.ipynb #2fdd098c
 def plot_losses(curves: pd.DataFrame, width: int = 3) -> Figure:
     "Training loss (dashed) and test loss (solid) after each epoch."
     figure, lines = _lines(curves, CONDITION, width, "epoch", "loss: training dashed, test solid")
@@ -92,7 +92,7 @@ def plot_contamination(results: pd.DataFrame, score: str = "balanced_accuracy", 
         )
     return figure
 
-
+# %% ../nbs/api/33_figures.ipynb #21446707
 def plot_confusions(results: pd.DataFrame, width: int | None = None) -> Figure:
     "Mean confusion matrices, with the true class down and the predicted class across. By default an arm is a column."
     runs = finished(results)

@@ -148,7 +148,7 @@ def read_image(path: PathLike, min_size: int | None = None) -> Image.Image:
             reason = "its pixel data is truncated; copy the file again"
         raise UnreadableImage(f"Cannot read {path}: {reason.rstrip('.')}.") from error
 
-# %% ../nbs/api/11_images.ipynb #e0c58ad0
+# %% ../nbs/api/11_images.ipynb #4fd405de
 _CLUTTER = {"dicomdir", "thumbs.db", "__macosx", "@eadir", "$recycle.bin"}
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 

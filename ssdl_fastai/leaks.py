@@ -37,7 +37,7 @@ def without_copies(table: pd.DataFrame) -> pd.DataFrame:
         notify(f"Passing over {n_copies} copy(ies) of other labelled images.")
     return table[~contents.duplicated()]
 
-
+# %% ../nbs/api/18_leaks.ipynb #e360575c
 def check_held_out(labelled: pd.DataFrame, test: pd.DataFrame) -> None:
     "Refuse a test set that shares an image or a patient with the labelled set."
     known = set(map(_content, labelled["file"]))

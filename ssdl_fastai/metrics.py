@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import optimize, stats
+from sklearn.metrics import confusion_matrix, roc_auc_score
 
 # %% ../nbs/api/30_metrics.ipynb #ee32a8c6
 _Z = float(stats.norm.ppf(0.975))
@@ -20,15 +21,11 @@ _Z = float(stats.norm.ppf(0.975))
 
 def confusion_counts(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     "Counts with the true class down and the predicted class across."
-    n_classes = probabilities.shape[1]
-    return np.bincount(truth * n_classes + probabilities.argmax(1), minlength=n_classes**2).reshape(n_classes, -1)
+    return confusion_matrix(truth, probabilities.argmax(1), labels=range(probabilities.shape[1]))
 
 
 def _auc(is_positive: np.ndarray, scores: np.ndarray) -> float:
-    n_positive, n_negative = is_positive.sum(), (~is_positive).sum()
-    if not n_positive or not n_negative:
-        return np.nan
-    return float((stats.rankdata(scores)[is_positive].mean() - (n_positive + 1) / 2) / n_negative)
+    return float(roc_auc_score(is_positive, scores)) if 0 < is_positive.sum() < len(scores) else np.nan
 
 
 def point_metrics(truth: np.ndarray, probabilities: np.ndarray, positive: int) -> dict[str, Any]:

@@ -6,33 +6,21 @@
 __all__ = ['sharpen', 'guess_labels', 'mix_up', 'MixMatchLog', 'MixMatch']
 
 # %% ../nbs/api/23_mixmatch.ipynb #feea205a
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from math import ceil
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
-from fastai.torch_core import to_device
 from torch import Tensor, nn
 from torch.distributions import Beta
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ssdl_fastai.batches import (
-    batch_size,
-    endless,
-    index_stream,
-    loader_like,
-    pool_dataset,
-    pool_items,
-    take_batches,
-    with_a_batch,
-)
+from .batches import Feed, loader_like, pool_items, with_a_batch
 from .ema import WeightAverage
 from .losses import mixmatch_losses, weights_of_loss
-from .messages import InputError, notify, require
+from .messages import require
 from .presets import ALPHA, GAMMA, TEMPERATURE, VIEWS_PER_ITEM
 
 # %% ../nbs/api/23_mixmatch.ipynb #daeeea97
@@ -111,12 +99,23 @@ class MixMatchLog(Callback):
         if self.columns:
             self.recorder.log += (self.sums / self.count).expand(len(self.columns)).tolist()
 
-# %% ../nbs/api/23_mixmatch.ipynb #5846cfcd
+# %% ../nbs/api/23_mixmatch.ipynb #88b97b1d
+def _check_settings(
+    k: int, temperature: float, alpha: float, gamma: float, ramp_steps: int | None, steps: int | None
+) -> None:
+    for name, count in (("k", k), ("steps", 1 if steps is None else steps)):
+        require(isinstance(count, int) and count > 0, name, "a whole number above 0", count)
+    require(temperature > 0, "temperature", "above 0", temperature)
+    require(alpha > 0, "alpha", "above 0", alpha)
+    require(gamma >= 0, "gamma", "0 or more", gamma)
+    require((ramp_steps or 0) >= 0, "ramp_steps", "0 or more", ramp_steps)
+
+# %% ../nbs/api/23_mixmatch.ipynb #0d12cabe
 class MixMatch(Callback):
     "MixMatch under a cross-entropy loss, and MixMatch+PBC under `PBCLoss`."
 
     order, run_valid = 5, False
-    _stateattrs = ("unlabelled", "streams", "pool_batches", "soft_targets", "all_logits", "guessed_mix")
+    _stateattrs = ("unlabelled", "feed", "soft_targets", "all_logits", "guessed_mix")
     learn: Any
     unlabelled: Any = ()  # an exported learner has no pool
 
@@ -131,12 +130,7 @@ class MixMatch(Callback):
         steps: int | None = None,  # in each epoch
         ema: float | None = None,  # decay of a moving average of the weights
     ) -> None:
-        for name, count in (("k", k), ("steps", 1 if steps is None else steps)):
-            require(isinstance(count, int) and count > 0, name, "a whole number above 0", count)
-        require(temperature > 0, "temperature", "above 0", temperature)
-        require(alpha > 0, "alpha", "above 0", alpha)
-        require(gamma >= 0, "gamma", "0 or more", gamma)
-        require((ramp_steps or 0) >= 0, "ramp_steps", "0 or more", ramp_steps)
+        _check_settings(k, temperature, alpha, gamma, ramp_steps, steps)
         self.unlabelled = pool_items(unlabelled)
         self.k, self.temperature, self.alpha, self.gamma = k, temperature, alpha, gamma
         self.ramp_steps, self.steps, self.steps_taken = ramp_steps, steps, 0
@@ -159,43 +153,18 @@ class MixMatch(Callback):
         return min(1.0, self.steps_taken / self.ramp_steps) if self.ramp_steps else 1.0
 
     def before_fit(self) -> None:
-        self.streams: tuple[Iterator[int], Iterator[int]] | None = None
-
-    def _start_fit(self) -> tuple[Iterator[int], Iterator[int]]:
-        n_inputs, n_pool = getattr(self.dls, "n_inp", 1), len(self.unlabelled)
-        require(n_inputs == 1, "The number of the model's inputs", "1 for MixMatch", n_inputs)
-        if not n_pool:
-            notify("No unlabelled items: training supervised.")
-        self.views_checked = self.k == 1
-        return index_stream(self.dls.train), endless(lambda: torch.randperm(n_pool).tolist())
+        self.feed: Any = None
 
     def before_train(self) -> None:
-        self.streams = labelled, pool = self.streams or self._start_fit()
-        train, size = self.dls.train, batch_size(self.dls.train)
-        steps = self.steps or ceil(max(len(self.unlabelled), len(train.dataset)) / size)
-        self.learn.dl = loader_like(train, train.dataset, take_batches(labelled, steps, size))
-        if len(self.unlabelled):
-            dataset = pool_dataset(train.dataset, self.unlabelled)
-            self.pool_batches: Any = iter(loader_like(train, dataset, take_batches(pool, steps, size, self.k)))
-
-    def _next_views(self, inputs: Tensor) -> list[Tensor]:
-        views = [to_device(next(self.pool_batches)[0], inputs.device).as_subclass(Tensor) for _ in range(self.k)]
-        if not inputs.is_floating_point() or views[0].shape[1:] != inputs.shape[1:]:
-            raise InputError(
-                f"MixMatch needs floating-point inputs of one shape, but got labelled {inputs.dtype} "
-                f"{tuple(inputs.shape[1:])} and unlabelled {views[0].dtype} {tuple(views[0].shape[1:])}."
-            )
-        if not self.views_checked and torch.equal(views[0], views[1]):
-            warnings.warn("MixMatch's views are identical. Add augmentation to the training loader.", stacklevel=1)
-        self.views_checked = True
-        return [view.to(inputs.dtype) for view in views]
+        self.feed = self.feed or Feed(self.dls, self.unlabelled, self.k)
+        self.learn.dl = self.feed.start_epoch(self.steps)
 
     def before_batch(self) -> None:
         self.class_weights = weights_of_loss(self.loss_func)
         if not len(self.unlabelled):
             return
         inputs = self.xb[0].as_subclass(Tensor)
-        views = self._next_views(inputs)
+        views = self.feed.next_views(inputs)
         with getattr(getattr(self.learn, "mixed_precision", None), "autocast", None) or nullcontext():
             guesses = guess_labels(self.model, views, self.temperature)
         n_classes = guesses.shape[1]
@@ -226,4 +195,4 @@ class MixMatch(Callback):
         self.columns.write()
 
     def after_fit(self) -> None:
-        self.pool_batches = None  # lets the loader's workers go
+        self.feed = None  # lets the loader's workers go

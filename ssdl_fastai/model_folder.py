@@ -44,7 +44,7 @@ def check_replaceable(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or {file.name for file in folder.iterdir()} - ours):
         raise InputError(f"{folder} holds files that are not a model's. Move them, or choose another folder.")
 
-
+# %% ../nbs/api/45_model_folder.ipynb #dee7744e
 def save_model(
     classifier: Classifier, folder: PathLike, training: dict[str, Any] | None = None, overwrite: bool = False
 ) -> None:
@@ -64,7 +64,7 @@ def save_model(
         }
         write_atomically(partial / "model.json", json.dumps(description, indent=2, ensure_ascii=False) + "\n")
 
-
+# %% ../nbs/api/45_model_folder.ipynb #7487ce4e
 def load_model(run: PathLike, device: str = "auto") -> Classifier:
     "The classifier in a model folder, or in the run folder above it. Nothing is downloaded."
     folder = next((path for path in (Path(run), Path(run, "model")) if (path / "model.json").is_file()), None)

@@ -34,7 +34,7 @@ def score_histogram(scores: np.ndarray, threshold: float) -> Figure:
     ax.set(xlabel="score (higher is more foreign)", ylabel="images")
     return figure
 
-
+# %% ../nbs/api/26_ood_plots.ipynb #b56f475b
 def decision_gallery(items: Sequence[ImageItem], scores: np.ndarray, threshold: float, n: int = 8) -> Figure:
     "Above, `n` of the dropped images, from the nearest to the farthest. Below, the `n` that were nearly dropped."
     order = np.argsort(scores, kind="stable")

@@ -32,7 +32,7 @@ def overlay(image: Image.Image, heat: np.ndarray, caption: str = "") -> Image.Im
         )
     return picture
 
-
+# %% ../nbs/api/31_overlays.ipynb #c1b0ac84
 def side_by_side(images: Sequence[Image.Image], columns: Mapping[str, Sequence[tuple[np.ndarray, str]]]) -> Figure:
     "One row for each image: the original, then each named column's map and caption."
     figure = new_figure(2.1 * (1 + len(columns)), 2.2 * len(images))

@@ -43,7 +43,7 @@ class Phantom:
     lungs: np.ndarray
     opacities: np.ndarray
 
-# %% ../nbs/api/10_phantoms.ipynb #4c979be3
+# %% ../nbs/api/10_phantoms.ipynb #5e960f1c
 def _ellipse(
     x: np.ndarray, y: np.ndarray, cx: float, cy: float, rx: float, ry: float, edge: float = 0.05
 ) -> np.ndarray:
@@ -78,7 +78,7 @@ def _opacities(x: np.ndarray, y: np.ndarray, lungs: np.ndarray, rng: np.random.G
         patches = np.maximum(patches, _ellipse(x, y, x.flat[centre], y.flat[centre], rx, ry, edge=0.15))
     return patches * lungs
 
-# %% ../nbs/api/10_phantoms.ipynb #5e960f1c
+# %% ../nbs/api/10_phantoms.ipynb #535a3ba8
 def draw_phantom(seed: int, sick: bool = False, hospital: str = "north", size: int = 160) -> Phantom:
     "Draw one chest. The same `seed` gives the same anatomy, sick or not, in every hospital."
     require_known(hospital, HOSPITALS, "hospital")
@@ -95,7 +95,7 @@ def draw_phantom(seed: int, sick: bool = False, hospital: str = "north", size: i
     pixels *= np.maximum(abs(across), abs(down)) <= 1 - style.frame
     return Phantom(Image.fromarray((255 * pixels.clip(0, 1)).astype(np.uint8)), lungs > 0.5, patches > 0.4)
 
-# %% ../nbs/api/10_phantoms.ipynb #b7192c4a
+# %% ../nbs/api/10_phantoms.ipynb #6ffdcd5e
 def write_phantoms(
     folder: PathLike, normal: int, opacity: int, hospital: str = "north", first_seed: int = 0, size: int = 160
 ) -> pd.DataFrame:

@@ -50,7 +50,7 @@ def readable_batches(
                 batch = {}
             bar.update()
 
-
+# %% ../nbs/api/46_prediction.ipynb #37b05a18
 def prediction_table(classes: Sequence[str], files: Sequence[Path], probabilities: np.ndarray) -> pd.DataFrame:
     "`file`, `label`, `status` and `p_<class>`. A row of NaN marks an unreadable file."
     readable = ~np.isnan(probabilities[:, 0])

@@ -45,7 +45,7 @@ def _finished_record(file: Path) -> dict[str, Any] | None:
         return None
     return record if record.get("status") == "ok" else None
 
-
+# %% ../nbs/api/54_study.ipynb #807a2072
 def _embed_ahead(runs: Sequence[StudyRun]) -> None:
     "Fill the cache once, so that local workers do not each embed the same images."
     needs: dict[tuple[Any, ...], dict[int, Any]] = {}
@@ -74,7 +74,7 @@ def _start(runs: Sequence[StudyRun], workers: int | None, scheduler: str | None)
     on_gpu = any(run.recipe.route == "finetune" and choose_device(run.recipe.device).type != "cpu" for run in runs)
     return run_locally(runs, min(workers or (1 if on_gpu else min(8, cpu_count())), len(runs)))
 
-
+# %% ../nbs/api/54_study.ipynb #3f122517
 def run_study(
     study: PathLike,  # a TOML file
     out: PathLike,

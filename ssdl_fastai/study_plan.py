@@ -73,7 +73,36 @@ def _checked(table: dict[str, Any], kinds: dict[str, Any], where: str) -> dict[s
 def _distinct(values: list[Any]) -> list[Any]:
     return [value for place, value in enumerate(values) if value not in values[:place]]
 
-# %% ../nbs/api/51_study_plan.ipynb #5e7e0359
+# %% ../nbs/api/51_study_plan.ipynb #8a8ee5b1
+def _task(task: dict[str, Any], place: int) -> dict[str, Any]:
+    if isinstance(task.get("classes"), list):
+        task = task | {"classes": {name: name for name in _typed("classes", task["classes"], [str])}}
+    task = _checked(task, _TASK_KEYS, "task")
+    if "splits" in task and (extra := [key for key in task if key not in _FIXED_KEYS]):
+        raise InputError(f"A task with fixed splits cannot also set '{extra[0]}'.")
+    if "splits" not in task and (missing := [key for key in ("classes", "labels", "test") if key not in task]):
+        raise InputError(f"Task {place} needs '{missing[0]}', or else 'splits'.")
+    return {"name": Path(task["splits"]).stem if "splits" in task else f"task-{place}"} | {
+        key: value for key, value in task.items() if value != ""
+    }
+
+
+def _arms(keys: dict[str, Any], root: Path) -> Iterator[tuple[dict[str, str], Recipe]]:
+    settings = dict(keys.get("settings", {}))
+    if swept := [key for key in ("method", "filter") if key in settings]:
+        raise InputError(f"Give '{swept[0]}' as '{swept[0]}s' at the top of the file, not under [settings].")
+    if settings.get("weights", "none") not in ("none", "pretrained"):
+        settings["weights"] = str(root.absolute() / str(settings["weights"]))
+    defaults = {"recipes": ["default"], "methods": list(METHODS), "filters": ["none"]}
+    recipes, methods, filters = (_distinct([name.lower() for name in keys.get(key, defaults[key])]) for key in defaults)
+    for name in [name for name in filters if filter_share(name) is None]:
+        require_known(name, [*FILTERS, "true-share"], "filter")
+    for name, method in product(recipes, methods):
+        recipe = get_recipe(name, **settings, method=method)
+        for filter_name in filters if METHODS[method].uses_pool else ["none"]:
+            yield {"recipe": name, "route": recipe.route, "method": method, "filter": filter_name}, recipe
+
+# %% ../nbs/api/51_study_plan.ipynb #6dc1f4c7
 class _Study:
     def __init__(self, path: Path, data: PathLike | None) -> None:
         try:
@@ -86,42 +115,13 @@ class _Study:
             self.root = self.data.parent
         require("task" in self.keys, "The number of [[task]] tables", "at least 1", 0)
         require(0 < self.keys.get("seeds", 1) <= MAX_RUNS, "seeds", f"from 1 to {MAX_RUNS}", self.keys.get("seeds"))
-        self.tasks = [self._task(task, place) for place, task in enumerate(self.keys["task"], 1)]
+        self.tasks = [_task(task, place) for place, task in enumerate(self.keys["task"], 1)]
         names = [task["name"] for task in self.tasks]
         require(len(set(names)) == len(names), "The tasks' names", "different", names)
-        self.arms = list(self._arms())
+        self.arms = list(_arms(self.keys, self.root))
         grids = [prod(len(task.get(key, [0])) for key in ("labels", "mix", "contamination")) for task in self.tasks]
         n_runs = sum(grids) * len(self.arms) * self.keys.get("seeds", 10)
         require(n_runs <= MAX_RUNS, "The number of runs", f"at most {MAX_RUNS}", n_runs)
-
-    def _task(self, task: dict[str, Any], place: int) -> dict[str, Any]:
-        if isinstance(task.get("classes"), list):
-            task = task | {"classes": {name: name for name in _typed("classes", task["classes"], [str])}}
-        task = _checked(task, _TASK_KEYS, "task")
-        if "splits" in task and (extra := [key for key in task if key not in _FIXED_KEYS]):
-            raise InputError(f"A task with fixed splits cannot also set '{extra[0]}'.")
-        if "splits" not in task and (missing := [key for key in ("classes", "labels", "test") if key not in task]):
-            raise InputError(f"Task {place} needs '{missing[0]}', or else 'splits'.")
-        return {"name": Path(task["splits"]).stem if "splits" in task else f"task-{place}"} | {
-            key: value for key, value in task.items() if value != ""
-        }
-
-    def _arms(self) -> Iterator[tuple[dict[str, str], Recipe]]:
-        settings = dict(self.keys.get("settings", {}))
-        if swept := [key for key in ("method", "filter") if key in settings]:
-            raise InputError(f"Give '{swept[0]}' as '{swept[0]}s' at the top of the file, not under [settings].")
-        if settings.get("weights", "none") not in ("none", "pretrained"):
-            settings["weights"] = str(self.root.absolute() / str(settings["weights"]))
-        defaults = {"recipes": ["default"], "methods": list(METHODS), "filters": ["none"]}
-        recipes, methods, filters = (
-            _distinct([name.lower() for name in self.keys.get(key, defaults[key])]) for key in defaults
-        )
-        for name in [name for name in filters if filter_share(name) is None]:
-            require_known(name, [*FILTERS, "true-share"], "filter")
-        for name, method in product(recipes, methods):
-            recipe = get_recipe(name, **settings, method=method)
-            for filter_name in filters if METHODS[method].uses_pool else ["none"]:
-                yield {"recipe": name, "route": recipe.route, "method": method, "filter": filter_name}, recipe
 
     @cached_property
     def collection(self) -> pd.DataFrame:
@@ -133,39 +133,39 @@ class _Study:
             notify(f"{anonymous} image(s) have no patient id, so each counts as a patient of its own.")
         return table
 
-    def fixed(self, task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], SplitRuns]]:
-        splits = read_splits(self.root / task["splits"])
-        n_seeds = self.keys.get("seeds", len(splits))
-        require(n_seeds <= len(splits), "seeds", f"at most the {len(splits)} in {task['splits']}", n_seeds)
-        first = next(iter(splits.values()))
-        require({"labelled", "test"} <= set(first["role"]), "A split's roles", "labelled and test", set(first["role"]))
-        counts = first["label"][first["role"] == "labelled"].value_counts().sort_index().sort_values(kind="stable")
-        condition = {"labels": int(counts.sum()), "mix": "/".join(f"{100 * n / counts.sum():.0f}" for n in counts)}
-        require_known(positive := task.get("positive", counts.index[0]), counts.index, "positive class")
-        for seed, split in list(splits.items())[:n_seeds]:
-            yield condition | {"contamination": round(_foreign_share(first), 4)}, SplitRuns(split, int(seed), positive)
-
-    def drawn(self, task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], SplitRuns]]:
-        options: dict[str, Any] = {
-            key: task[key] for key in ("test", "pool", "train", "pool_mix", "foreign") if key in task
-        }
-        for key in ("classes", "pool_from"):
-            options[key] = {name: _typed(f"{key}.{name}", groups, [str]) for name, groups in task.get(key, {}).items()}
-        require_known(
-            positive := task.get("positive", next(iter(task["classes"]), "")), task["classes"], "positive class"
-        )
-        grid = task.get("mix", [[1] * len(task["classes"])]), task["labels"], task.get("contamination", [0])
-        for mix, labels, contamination in product(*map(_distinct, grid)):
-            design = SplitDesign(labels=labels, mix=mix, contamination=contamination, **options)
-            shares = "/".join(f"{100 * share / sum(mix):.3g}" for share in mix)
-            for seed in range(self.keys.get("seeds", 10)):
-                split = draw_split(self.collection, design, seed)
-                yield (
-                    {"labels": labels, "mix": shares, "contamination": float(contamination)},
-                    SplitRuns(split, seed, positive),
-                )
+# %% ../nbs/api/51_study_plan.ipynb #3086703a
+def _fixed_splits(study: _Study, task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], SplitRuns]]:
+    splits = read_splits(study.root / task["splits"])
+    n_seeds = study.keys.get("seeds", len(splits))
+    require(n_seeds <= len(splits), "seeds", f"at most the {len(splits)} in {task['splits']}", n_seeds)
+    first = next(iter(splits.values()))
+    require({"labelled", "test"} <= set(first["role"]), "A split's roles", "labelled and test", set(first["role"]))
+    counts = first["label"][first["role"] == "labelled"].value_counts().sort_index().sort_values(kind="stable")
+    condition = {"labels": int(counts.sum()), "mix": "/".join(f"{100 * n / counts.sum():.0f}" for n in counts)}
+    require_known(positive := task.get("positive", counts.index[0]), counts.index, "positive class")
+    for seed, split in list(splits.items())[:n_seeds]:
+        yield condition | {"contamination": round(_foreign_share(first), 4)}, SplitRuns(split, int(seed), positive)
 
 
+def _drawn_splits(study: _Study, task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], SplitRuns]]:
+    options: dict[str, Any] = {
+        key: task[key] for key in ("test", "pool", "train", "pool_mix", "foreign") if key in task
+    }
+    for key in ("classes", "pool_from"):
+        options[key] = {name: _typed(f"{key}.{name}", groups, [str]) for name, groups in task.get(key, {}).items()}
+    require_known(positive := task.get("positive", next(iter(task["classes"]), "")), task["classes"], "positive class")
+    grid = task.get("mix", [[1] * len(task["classes"])]), task["labels"], task.get("contamination", [0])
+    for mix, labels, contamination in product(*map(_distinct, grid)):
+        design = SplitDesign(labels=labels, mix=mix, contamination=contamination, **options)
+        shares = "/".join(f"{100 * share / sum(mix):.3g}" for share in mix)
+        for seed in range(study.keys.get("seeds", 10)):
+            split = draw_split(study.collection, design, seed)
+            yield (
+                {"labels": labels, "mix": shares, "contamination": float(contamination)},
+                SplitRuns(split, seed, positive),
+            )
+
+# %% ../nbs/api/51_study_plan.ipynb #5f73c406
 def _foreign_share(split: pd.DataFrame) -> float:
     pool = split["label"][split["role"] == "unlabelled"]
     return float((pool == FOREIGN).mean()) if len(pool) else 0.0
@@ -175,7 +175,7 @@ def plan_study(study: PathLike, data: PathLike | None = None) -> list[tuple[dict
     "Each row of the results to come, with the run that will fill it. Paths are relative to `data`, or to `study`."
     parsed, plan = _Study(Path(study), data), []
     for task in parsed.tasks:
-        for condition, runs in parsed.fixed(task) if "splits" in task else parsed.drawn(task):
+        for condition, runs in _fixed_splits(parsed, task) if "splits" in task else _drawn_splits(parsed, task):
             true_share = f"share:{_foreign_share(runs.rows[True]):.6f}"
             for arm, recipe in parsed.arms:
                 run = runs.run(replace(recipe, filter=true_share if arm["filter"] == "true-share" else arm["filter"]))

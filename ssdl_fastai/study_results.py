@@ -45,7 +45,7 @@ def _mean_curve(curves: pd.Series) -> str:
     length = min(map(len, curves))
     return json.dumps(np.mean([curve[:length] for curve in curves], axis=0).round(3).tolist(), separators=(",", ":"))
 
-
+# %% ../nbs/api/53_study_results.ipynb #5ce7f968
 @dataclass
 class StudyResults:
     "What a study found."
@@ -93,7 +93,7 @@ class StudyResults:
                 for page, part in rows.groupby(rows.groupby(panels, sort=False).ngroup() // _MAX_PANELS):
                     plot(part).savefig(folder / f"{stem}-{name}{f'-{page + 1}' if page else ''}.png")
 
-
+# %% ../nbs/api/53_study_results.ipynb #7df316b3
 def _read_table(path: Path) -> pd.DataFrame:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Run the study to its end first.")
