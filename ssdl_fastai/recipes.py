@@ -13,11 +13,13 @@ from typing import Any, get_args, get_origin
 
 from .messages import require, require_known
 from ssdl_fastai.presets import (
+    ALL_METHODS,
     ALPHA,
+    CONFIDENCE,
     DEFAULT_BACKBONE,
     FILTERS,
     GAMMA,
-    METHODS,
+    PSEUDO_WEIGHT,
     TEMPERATURE,
     VIEWS_PER_ITEM,
     filter_share,
@@ -26,12 +28,19 @@ from ssdl_fastai.presets import (
 # %% ../nbs/api/40_recipes.ipynb #7d27bb27
 _CHOICES = {
     "route": ("frozen", "finetune"),
-    "method": tuple(METHODS),
+    "method": tuple(ALL_METHODS),
     "augment": ("weak", "strong", "dihedral"),
     "optimizer": ("sgd", "adam"),
     "precision": ("auto", "float32", "bfloat16"),
 }
-_RANGES = {"size": (32, 2048), "epochs": (1, 10**5), "batch_size": (2, 4096), "k": (1, 64), "ema": (0, 0.99999)}
+_RANGES = {
+    "size": (32, 2048),
+    "epochs": (1, 10**5),
+    "batch_size": (2, 4096),
+    "k": (1, 64),
+    "ema": (0, 0.99999),
+    "confidence": (0, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,8 @@ class Recipe:
     alpha: float = ALPHA
     gamma: float = GAMMA
     ramp_steps: int = 0  # 0 to ramp over the whole run
+    confidence: float = CONFIDENCE  # that FixMatch asks of a pseudo-label
+    pseudo_weight: float = PSEUDO_WEIGHT  # what `gamma` is to MixMatch, for FixMatch, FreeMatch and SoftMatch
     ema: float = 0.0  # 0 for no averaging of the weights
     precision: str = "auto"
     device: str = "auto"
