@@ -27,5 +27,5 @@ setup(
         "nbdev": ["ssdl_fastai=ssdl_fastai._modidx:d"],
     },
     packages=["ssdl_fastai"],
-    package_data={"ssdl_fastai": ["py.typed", "downloads.csv"]},
+    package_data={"ssdl_fastai": ["py.typed", "downloads.csv", "templates/*"]},
 )
