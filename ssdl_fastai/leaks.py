@@ -13,8 +13,8 @@ from pathlib import Path
 import pandas as pd
 
 from .messages import InputError, first_few, notify
+from .spreadsheets import spelling_key
 from .storage import file_digest
-from .tables import spelling_key
 
 # %% ../nbs/api/18_leaks.ipynb #84e90919
 def _content(file: Path) -> str:

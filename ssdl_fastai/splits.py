@@ -15,8 +15,10 @@ import numpy as np
 import pandas as pd
 
 from .messages import InputError, first_few, require, require_known
+from .patients import unify_spelling, with_patients
+from .spreadsheets import read_rows, spelling_key
 from .storage import PathLike
-from .tables import locate_files, read_rows, spelling_key, unify_spelling
+from .tables import Listing, locate_files
 
 # %% ../nbs/api/13_splits.ipynb #0d905db9
 FOREIGN = "foreign"
@@ -138,9 +140,23 @@ def draw_split(collection: pd.DataFrame, design: SplitDesign, seed: int) -> pd.D
     return pd.DataFrame(rows, columns=["role", "label", "file"])
 
 # %% ../nbs/api/13_splits.ipynb #5ee83f69
-def read_splits(path: PathLike) -> dict[int, pd.DataFrame]:
-    "The splits in a file with the columns seed, role, label and file, by seed."
-    path, table = Path(path).absolute(), read_rows(path, ["seed", "role", "label", "file"])
+def _check_patients(table: pd.DataFrame, path: Path, known: pd.DataFrame | None, pattern: str | None) -> None:
+    listed = {} if known is None else dict(zip(known["file"].map(Path.absolute), known["patient"], strict=True))
+    ids = [patient or listed.get(file, "") for file, patient in table[["file", "patient"]].to_numpy()]
+    table = table.assign(patient=ids, tested=table["role"] == "test")
+    files = with_patients(table.sort_values("patient").drop_duplicates("file", keep="last"), pattern)
+    table["patient"] = table["file"].map(dict(zip(files["file"], files["patient"], strict=True)))
+    table = table[table["patient"] != ""]
+    torn = table[table.groupby(["seed", "patient"])["tested"].transform("nunique") > 1]
+    if rows := [f"row {row}: {file}" for row, file in torn["file"].items()]:
+        raise InputError(f"{path} has patients with both test and training images. Move them:{first_few(rows, 200)}")
+
+# %% ../nbs/api/13_splits.ipynb #9188621e
+def read_splits(
+    path: PathLike, collection: pd.DataFrame | None = None, patient_pattern: str | None = None
+) -> dict[int, pd.DataFrame]:
+    "The splits in a file with the columns seed, role, label and file, by seed. `collection` may supply patient ids."
+    path, table = Path(path).absolute(), read_rows(path, ["seed", "role", "label", "file"], ["patient"])
     if table.empty:
         raise InputError(f"{path} has a header but no rows.")
     table["role"] = table["role"].map(spelling_key).str.replace("labeled", "labelled")
@@ -152,8 +168,13 @@ def read_splits(path: PathLike) -> dict[int, pd.DataFrame]:
         require(role in ROLES, f"The role in row {row} of {path}", f"one of {', '.join(ROLES)}", role)
         require(bool(label) or role == "unlabelled", f"The label in row {row} of {path}", "given", label)
     beside = (path.parent / table["file"].iloc[0].replace("\\", "/")).exists()
-    table["file"] = locate_files(table["file"], path, path.parent if beside else path.parent.parent)
-    table = table.astype({"seed": float}).astype({"seed": int}).drop_duplicates()
+    listing = Listing(str(path))  # a split must be whole, so even a row with no label needs its file
+    found = locate_files(table.assign(label="any"), path.parent if beside else path.parent.parent, listing)
+    if listing.faults:
+        raise InputError(listing.complaint())
+    table = table.assign(file=found["file"]).astype({"seed": float}).astype({"seed": int})
+    table = table.drop_duplicates(["seed", "role", "label", "file"])
     if repeated := table["file"][table.duplicated(["seed", "file"])].tolist():
         raise InputError(f"{path} gives these files two roles or labels in one split:{first_few(repeated)}")
-    return {seed: rows.drop(columns="seed").reset_index(drop=True) for seed, rows in table.groupby("seed")}
+    _check_patients(table, path, collection, patient_pattern)
+    return {seed: rows[["role", "label", "file"]].reset_index(drop=True) for seed, rows in table.groupby("seed")}

@@ -94,6 +94,7 @@ def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
 
 # %% ../nbs/api/01_storage.ipynb #f3ba3cfd
 _FORMULA = re.compile(r"(?![+-][\d.]*$)\s*[=+\-@]")
+_FRAGILE_ID = re.compile(r"(0\d+|\d{12,}|\d+[-/.,:eE][-/.,:\d]+)$")  # taken for a number or a date
 
 
 def _as_text(cell: object) -> object:
@@ -106,7 +107,7 @@ def _as_text(cell: object) -> object:
 
 def unescaped(cell: str) -> str:
     "A cell of `csv_text`, as it was."
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
+    return cell[1:] if cell.startswith("'") and (_FORMULA.match(cell, 1) or _FRAGILE_ID.match(cell, 1)) else cell
 
 
 def csv_text(table: pd.DataFrame) -> str:
@@ -114,6 +115,10 @@ def csv_text(table: pd.DataFrame) -> str:
     safe = table.rename(columns=_as_text)
     for column in safe.select_dtypes(exclude="number"):
         safe[column] = safe[column].astype(object).map(_as_text)
+    if "patient" in safe:
+        safe["patient"] = [
+            f"'{id_}" if isinstance(id_, str) and _FRAGILE_ID.match(id_) else id_ for id_ in safe["patient"]
+        ]
     return safe.to_csv(index=False, float_format="%.6g", lineterminator="\n")
 
 

@@ -31,6 +31,8 @@ MAX_RUNS = 100_000
 _NUMBER = (int, float)
 _STUDY_KEYS = {
     "collection": str,
+    "columns": dict,
+    "patient_pattern": str,
     "seeds": int,
     "recipes": [str],
     "methods": [str],
@@ -124,18 +126,24 @@ class _Study:
         require(n_runs <= MAX_RUNS, "The number of runs", f"at most {MAX_RUNS}", n_runs)
 
     @cached_property
-    def collection(self) -> pd.DataFrame:
+    def label_table(self) -> pd.DataFrame:
         if self.data is None and "collection" not in self.keys:
             raise InputError("A task that draws splits needs a labelled collection. Set 'collection', or give --data.")
         source = self.data if self.data and self.data.is_file() else self.root / self.keys.get("collection", "")
-        table = without_copies(read_labels(source))
+        columns = {role: str(name) for role, name in self.keys.get("columns", {}).items()}
+        return read_labels(source, columns, self.keys.get("patient_pattern"))
+
+    @cached_property
+    def collection(self) -> pd.DataFrame:
+        table = without_copies(self.label_table)
         if anonymous := int((table["patient"] == "").sum()):
             notify(f"{anonymous} image(s) have no patient id, so each counts as a patient of its own.")
         return table
 
 # %% ../nbs/api/51_study_plan.ipynb #3086703a
 def _fixed_splits(study: _Study, task: dict[str, Any]) -> Iterator[tuple[dict[str, Any], SplitRuns]]:
-    splits = read_splits(study.root / task["splits"])
+    known = study.label_table if "collection" in study.keys else None
+    splits = read_splits(study.root / task["splits"], known, study.keys.get("patient_pattern"))
     n_seeds = study.keys.get("seeds", len(splits))
     require(n_seeds <= len(splits), "seeds", f"at most the {len(splits)} in {task['splits']}", n_seeds)
     first = next(iter(splits.values()))

@@ -7,7 +7,7 @@ from pydicom.encaps import encapsulate
 from pydicom.pixels import get_decoder
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, JPEGLSLossless, RLELossless, generate_uid
 
-from ssdl_fastai import images
+from ssdl_fastai import limits
 from ssdl_fastai.all import UnreadableImage, XRayBlock, draw_phantom, find_images, read_image
 
 GREY = np.asarray(draw_phantom(1, sick=True).image)[:120]
@@ -179,7 +179,7 @@ def test_a_missing_decoder_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["plain.PNG", "mono1.dcm"])
 def test_the_size_limit(name, tmp_path, monkeypatch):
     FORMS[name](tmp_path / name)
-    monkeypatch.setattr(images, "MAX_PIXELS", 100)
+    monkeypatch.setattr(limits, "MAX_PIXELS", 100)
     with pytest.raises(UnreadableImage, match="past the limit"):
         read_image(tmp_path / name)
 

@@ -1,6 +1,9 @@
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
+from openpyxl import Workbook
 
 from ssdl_fastai.all import InputError, SplitDesign, draw_split, read_labels, read_splits
 from ssdl_fastai.storage import write_csv
@@ -118,3 +121,83 @@ def test_drawn_splits_have_the_asked_counts_and_no_shared_patient(seed):
     assert ((joined["source"] == "there") == (joined["label_x"] == "foreign")).all()
     assert draw_split(collection, SplitDesign(labels=20, **design), seed)[:40].equals(split[:40])
     assert not draw_split(collection, dirty, seed + 1).equals(split)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("a", "b", "c"),
+        ("A.PNG", "SUB\\b", ".\\c"),
+        ("C:\\scans\\a.png", "\\\\server\\scans\\sub\\b.png", "/gone/scans/c.png"),
+    ],
+)
+def test_names_as_people_write_them(sheet, names):
+    (sheet.parent / "a.json").touch()
+    rows = [f"{name},{line.split(',', 1)[1]}" for name, line in zip(names, CLEAN.splitlines()[1:], strict=True)]
+    sheet.write_text("\n".join(["file,label,patient", *rows]), encoding="utf-8")
+    assert_clean(read_labels(sheet), sheet.parent)
+
+
+def test_all_faults_come_in_one_message(sheet):
+    (sheet.parent / "a.jpg").touch()
+    rows = ["a,x", "other/b.png,x", "b,x", "sub/b.png,y", "C:\\one\\c.png,x", "C:\\two\\c.png,x", ",x"]
+    sheet.write_text("\n".join(["file,label", *rows]))
+    with pytest.raises(InputError) as raised:
+        read_labels(sheet)
+    for part in ("row 2: a could be", "row 3: other/b.png", "row 4, row 5: ", "row 6: ", "row 7: ", "row 8: (blank)"):
+        assert part in str(raised.value)
+
+
+def test_equal_names_in_different_folders(sheet):
+    (sheet.parent / "sub" / "a.png").touch()
+    sheet.write_text("file,label\na.png,x\nsub/a,y\n")
+    assert read_labels(sheet)["file"].tolist() == [sheet.parent / "a.png", sheet.parent / "sub" / "a.png"]
+
+
+def test_the_folder_is_listed_once(sheet, monkeypatch):
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
+    sheet.write_text("file,label\na,x\nb,x\nc,y\n")
+    read_labels(sheet)
+    assert len(listed) == 2
+
+
+def test_named_columns(sheet):
+    columns = {"file": "Image Index", "label": "finding", "patient": "MRN"}
+    sheet.write_text(CLEAN.replace("file,label,patient", "image_index,Finding,MRN,label,path"), encoding="utf-8")
+    assert_clean(read_labels(sheet, columns), sheet.parent)
+    with pytest.raises(InputError, match="Image Index, finding, MNR"):
+        read_labels(sheet, columns | {"patient": "MNR"})
+    with pytest.raises(InputError, match="Did you mean 'label'"):
+        read_labels(sheet, {"lable": "Finding"})
+    write_csv(table := read_labels(sheet, columns), ours := sheet.with_name("ours.csv"))
+    assert_clean(read_labels(ours, columns), sheet.parent)
+    assert_clean(read_labels(table, columns), sheet.parent)
+
+
+def test_numbers_in_a_workbook_are_read_as_shown(sheet):
+    for name in ("0012.png", "12.png", "0031.png"):
+        (sheet.parent / "sub" / name).touch()
+    book = Workbook()
+    for row in (["file", "label", "patient"], [12, 1, 7], [12.0, 0, 7], [31, 1.0, None, "a note"]):
+        book.active.append(row)
+    book.active["A2"].number_format = book.active["C2"].number_format = "0000"
+    book.save(sheet.with_suffix(".xlsx"))
+    table = read_labels(sheet.with_suffix(".xlsx"))
+    assert [(file.name, label, patient) for file, label, patient, _ in table.to_numpy()] == [
+        ("0012.png", "1", "0007"),
+        ("12.png", "0", "7"),
+        ("0031.png", "1", ""),
+    ]
+
+
+def test_fixed_splits_keep_test_patients_apart(sheet):
+    sheet.write_text("seed,role,label,file,patient\n0,unlabelled,,a.png,7\n0,test,x,c.png,7\n")
+    with pytest.raises(InputError, match=r"(?s)both test and training.*row 2.*row 3"):
+        read_splits(sheet)
+    sheet.write_text("seed,role,label,file\n0,labelled,x,a.png\n0,test,x,c.png\n1,test,x,a.png\n")
+    assert len(read_splits(sheet, patient_pattern="^(.)")) == 2
+    collection = pd.DataFrame({"file": [sheet.parent / "a.png", sheet.parent / "c.png"], "patient": "7"})
+    for options in ({"collection": collection}, {"patient_pattern": "(png)"}):
+        with pytest.raises(InputError, match="both test and training"):
+            read_splits(sheet, **options)
