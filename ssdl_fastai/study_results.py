@@ -46,7 +46,13 @@ def _mean_curve(curves: pd.Series) -> str:
     return json.dumps(np.mean([curve[:length] for curve in curves], axis=0).round(3).tolist(), separators=(",", ":"))
 
 # %% ../nbs/api/53_study_results.ipynb #5ce7f968
-@dataclass
+def _headline_table(results: pd.DataFrame) -> str:
+    "Balanced accuracy by condition and arm, as HTML."
+    table = for_reading(summarise(results)[[*CONDITION, *ARM, "runs", "balanced_accuracy", "balanced_accuracy_s"]])
+    return table.to_html(index=False, border=0, max_rows=40, classes=["tex2jax_ignore", "mathjax_ignore"])
+
+# %% ../nbs/api/53_study_results.ipynb #49c9e747
+@dataclass(repr=False)
 class StudyResults:
     "What a study found."
 
@@ -59,6 +65,13 @@ class StudyResults:
         table = pd.DataFrame(records).reindex(columns=_COLUMNS + _CURVES).astype(dict.fromkeys(_COUNTS, "Int64"))
         curves = finished(table).groupby(CONDITION + ARM, sort=False)[_CURVES].agg(_mean_curve).reset_index()
         return cls(table[_COLUMNS], curves)
+
+    def __repr__(self) -> str:
+        return f"StudyResults: {len(self.results)} runs, {len(self.results) - len(finished(self.results))} failed"
+
+    def _repr_html_(self) -> str:
+        note = "Means ± standard deviations over the seeds. See also <code>summary()</code> and <code>gains()</code>."
+        return f"<p><b>{self!r}</b></p>{_headline_table(self.results)}<p>{note}</p>"
 
     def summary(self) -> pd.DataFrame:
         "Means and standard deviations over the seeds."
@@ -93,7 +106,7 @@ class StudyResults:
                 for page, part in rows.groupby(rows.groupby(panels, sort=False).ngroup() // _MAX_PANELS):
                     plot(part).savefig(folder / f"{stem}-{name}{f'-{page + 1}' if page else ''}.png")
 
-# %% ../nbs/api/53_study_results.ipynb #7df316b3
+# %% ../nbs/api/53_study_results.ipynb #a76cb572
 def _read_table(path: Path) -> pd.DataFrame:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Run the study to its end first.")

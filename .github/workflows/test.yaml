@@ -22,4 +22,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install -q ".[dicom,dask,test]" && rm -r ssdl_fastai && pytest -q -n 2 --dist loadfile
+      - run: pip install -q ".[dicom,dask,onnx,distributed,test]" && rm -r ssdl_fastai && pytest -q -n 2 --dist loadfile
