@@ -18,34 +18,37 @@ website:
     style: docked
     search: true
     contents:
-      - index.ipynb
+      - { text: Overview, href: index.ipynb }
       - section: Tutorials
         contents: tutorials/*.ipynb
       - section: Manual
         contents:
           - manual/data.md
           - manual/commands.md
+          - manual/audit.md
+          - manual/report.md
+          - manual/export.md
           - manual/studies.md
       - section: Papers
         contents: papers/*.ipynb
       - section: Benchmarks
         contents: benchmarks/*.ipynb
-      - section: Source
+      - section: Source  # without the **, Quarto would add a level named after the folder
         contents:
           - section: Foundations
-            contents: api/0*.ipynb
+            contents: api/**/0*.ipynb
           - section: Data
-            contents: api/1*.ipynb
+            contents: api/**/1*.ipynb
           - section: Methods
-            contents: api/2*.ipynb
+            contents: api/**/2*.ipynb
           - section: Evaluation
-            contents: api/3*.ipynb
+            contents: api/**/3*.ipynb
           - section: Workflow
-            contents: api/4*.ipynb
+            contents: api/**/4*.ipynb
           - section: Studies
-            contents: api/5*.ipynb
+            contents: api/**/5*.ipynb
           - section: Interface
-            contents: api/6*.ipynb
+            contents: api/**/6*.ipynb
       - manual/development.md
       - manual/changelog.md
 

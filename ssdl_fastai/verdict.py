@@ -51,7 +51,7 @@ _NARROW = 0.2  # the widest interval that is not called rough
 
 
 def _has_shortcut(data: ReportData) -> bool:
-    return any(found.check.startswith(_SHORTCUT_CHECKS) and found.severity != "info" for found in data.findings or ())
+    return any(found.check in _SHORTCUT_CHECKS and found.severity != "info" for found in data.findings or ())
 
 
 def _tested_classes(data: ReportData) -> list[int]:
