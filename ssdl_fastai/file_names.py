@@ -44,7 +44,8 @@ class FileFinder:
 
     @cached_property
     def _by_ending(self) -> dict[_Key, list[Path]]:
-        files, depth = defaultdict(list), len(self.root.parts)
+        files: dict[_Key, list[Path]] = defaultdict(list)
+        depth = len(self.root.parts)
         for file in walk_files(self.root, skip_locked=True):
             folders, names = ("/", *_key(file.parts[depth:-1])), _names(file)
             if names[-1].isdecimal():

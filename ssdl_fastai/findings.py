@@ -55,7 +55,7 @@ class Audit:
     @property
     def summary(self) -> str:
         "How many findings there are of each severity."
-        errors, warnings, notes = ([finding.severity for finding in self.findings].count(name) for name in _COLOURS)
+        errors, warnings, notes = (sum(finding.severity == name for finding in self.findings) for name in _COLOURS)
         return f"Audit: {errors} error(s), {warnings} warning(s), {notes} note(s)."
 
     def to_json(self) -> str:

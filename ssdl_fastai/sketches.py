@@ -60,7 +60,8 @@ def is_blank(values: np.ndarray) -> np.ndarray:
 # %% ../nbs/api/18a_sketches.ipynb #47695a98
 def sketches(files: Sequence[Path]) -> Loaded:
     "The sketches of `files`, as `(images, SKETCH_LENGTH)`. An unreadable file gets a message in place of a row."
-    values, items, errors = np.empty((len(files), SKETCH_LENGTH), np.float32), [], {}
+    values, errors = np.empty((len(files), SKETCH_LENGTH), np.float32), {}
+    items: list[Path] = []
 
     def attempt(file: Path) -> np.ndarray | str:
         try:

@@ -11,7 +11,7 @@ import io
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from .storage import PathLike, unescaped
 # %% ../nbs/api/11a_spreadsheets.ipynb #70c5802f
 _MAX_ROWS, _MAX_COLUMNS = 2**20, 1000
 _Grid = Iterable[Sequence[str]]
+_Numbered = Iterator[tuple[int, Sequence[str]]]
 
 
 def _shown(cell: Any) -> str:
@@ -47,12 +48,20 @@ def _workbook_grids(path: Path) -> Iterator[_Grid]:
             yield ([_shown(cell) for cell in row[:_MAX_COLUMNS]] for row in islice(sheet.iter_rows(), _MAX_ROWS))
 
 
+def _split(text: str, separator: str) -> _Grid:
+    cells: list[str] = []
+    for cells in csv.reader(io.StringIO(f"{text}\n\n\n", newline=None), delimiter=separator, skipinitialspace=True):
+        yield cells
+    if cells:  # the empty lines at the end were swallowed, and so were any rows before them
+        raise csv.Error("a quotation mark is never closed, and hides the rows below it")
+
+
 def _text_grids(path: Path) -> Iterator[_Grid]:
     from bs4 import UnicodeDammit
 
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     for separator in ",;\t|":
-        yield csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+        yield _split(text, separator)
 
 # %% ../nbs/api/11a_spreadsheets.ipynb #6e0364cb
 SHEET_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm"}
@@ -80,14 +89,14 @@ def column_roles(cells: Sequence[str], named: Mapping[str, str]) -> list[str]:
 
 # %% ../nbs/api/11a_spreadsheets.ipynb #46f76987
 def _body(
-    rows: Iterator[tuple[int, Sequence[str]]], titles: Sequence[str], header: list[str], wanted: Sequence[str]
+    rows: _Numbered, titles: Sequence[str], header: list[str], wanted: Sequence[str], is_workbook: bool
 ) -> pd.DataFrame:
     if repeated := [name for name in wanted if header.count(name) > 1]:
         raise ValueError(f"it has two '{repeated[0]}' columns; rename one")
     places = [header.index(name) if name in header else None for name in wanted]
     headings, records = [(place, _heading(titles[place])) for place in places if place is not None], {}
     for number, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if not is_workbook and any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(f"row {number} has more cells than the header; quote any cell that holds the separator")
         values = ["" if place is None or place >= len(cells) else unescaped(cells[place].strip()) for place in places]
         if any("\n" in value for value in values):
@@ -97,6 +106,14 @@ def _body(
     return pd.DataFrame(list(records.values()), index=list(records), columns=list(wanted), dtype=object)
 
 
+def _header(rows: _Numbered, required: Sequence[str], named: Mapping[str, str]) -> Sequence[str]:
+    with suppress(csv.Error):  # under the wrong separator, quotation marks need not pair up
+        for _, cells in islice(rows, 101):
+            if set(required) <= set(column_roles(cells, named)):
+                return cells
+    return []
+
+# %% ../nbs/api/11a_spreadsheets.ipynb #68dd69a7
 def _tables(
     path: Path, required: Sequence[str], wanted: Sequence[str], named: Mapping[str, str]
 ) -> Iterator[pd.DataFrame]:
@@ -105,15 +122,12 @@ def _tables(
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
     for grid in _workbook_grids(path) if is_workbook else _text_grids(path):
         rows = enumerate(grid, 1)
-        for _, cells in islice(rows, 101):
-            if set(required) <= set(header := column_roles(cells, named)):
-                if is_workbook:  # no separator can have split a cell, so a note beside the table is harmless
-                    yield _body(((row, values[: len(header)]) for row, values in rows), cells, header, wanted)
-                    break
-                yield _body(rows, cells, header, wanted)
+        if titles := _header(rows, required, named):
+            yield _body(rows, titles, column_roles(titles, named), wanted, is_workbook)
+            if not is_workbook:
                 return
 
-# %% ../nbs/api/11a_spreadsheets.ipynb #94528ff4
+
 def read_rows(
     path: PathLike, required: Sequence[str], optional: Sequence[str] = (), columns: Mapping[str, str] | None = None
 ) -> pd.DataFrame:

@@ -60,6 +60,7 @@ def test_a_workbook_with_a_title_and_a_cover_sheet(sheet):
         ("file,label\na.png,x\na.png,y\n", "two different labels"),
         ("file,label\na.png,x, severe\n", "row 2 has more cells"),
         ('file,label\na.png,"x\nc.png,y\n', "never closed"),
+        ('file,label,note\na.png,x,"sharp\nc.png,y,\n', "never closed"),
         ("file,label\na.png,x\nlost.png,y\n", "row 3: lost.png"),
     ],
 )
