@@ -18,12 +18,16 @@ class WeightAverage(Callback):
 
     order = 5
     _stateattrs = ("other",)
+    resumed = ("other", "updates")
     showing_average: bool
 
     def __init__(self, decay: float = 0.99) -> None:
         require(0 <= decay < 1, "The decay of the average (ema)", "at least 0 and below 1", decay)
         self.decay = decay
         self.before_fit()
+
+    def __repr__(self) -> str:
+        return f"WeightAverage(decay={self.decay})"
 
     def _live(self) -> list[Tensor]:
         return [value for value in self.model.state_dict().values() if value.is_floating_point()]

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from .backbones import place
 from .classifier import Classifier
 from .hardware import choose_device
-from .loaders import AugmentedPixels
 from .pixels import Loaded, load_pixels
 from .recipes import Recipe
+from .rows import AugmentedPixels
 
 # %% ../nbs/api/43b_finetune_route.ipynb #86ba8db2
 class FineTuneRoute:

@@ -6,27 +6,29 @@
 __all__ = ['find_layer', 'grad_cam', 'GradCAM']
 
 # %% ../nbs/api/28_gradcam.ipynb #a083d3e9
+import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fastai.callback.core import CancelBatchException  # type: ignore[attr-defined]
 from fastai.callback.hook import HookCallback
 from fastai.learner import _ConstantFunc
+from fastai.torch_core import get_model
+from matplotlib.image import imsave
 from torch import Tensor, nn
 
 from .messages import InputError, require, require_known
+from .modes import evaluating
 
 # %% ../nbs/api/28_gradcam.ipynb #528cca55
 @contextmanager
 def _hooked(model: nn.Module, layers: Sequence[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
+    with evaluating(model), ExitStack() as undo:
         for layer in layers:
             undo.enter_context(layer.register_forward_hook(hook))
-        model.eval()
         yield
 
 
@@ -86,10 +88,11 @@ def grad_cam(
     layer = find_layer(model, images) if layer is None else layer
 
     def capture(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        torch.set_grad_enabled(True)  # until `no_grad` below restores the caller's choice
         captured.append(output.detach().requires_grad_())
         return captured[-1].clone()
 
-    with _hooked(model, [layer], capture), torch.enable_grad():
+    with _hooked(model, [layer], capture), torch.no_grad():
         logits = model(images).float()
         require(bool(captured), "The layer", "part of the model's forward pass", type(layer).__name__)
         classes = logits.argmax(1) if target is None else torch.as_tensor(target).to(logits.device).expand(len(logits))
@@ -105,23 +108,46 @@ def grad_cam(
     return maps / maps.amax((1, 2), keepdim=True).clamp_min(torch.finfo().tiny), logits.detach()
 
 # %% ../nbs/api/28_gradcam.ipynb #e21b3d36
+def _finish_batch(learn: Any, logits: Tensor) -> None:
+    "What a learner does with a validation batch after its forward pass."
+    learn.pred = logits
+    learn("after_pred")
+    if len(learn.yb):
+        learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+        learn.loss = learn.loss_grad.clone()
+    learn("after_loss")
+
+
+def _as_png(maps: Tensor) -> bytes:
+    imsave(png := io.BytesIO(), F.pad(maps, (0, 2), value=1).transpose(0, 1).flatten(1), cmap="inferno", format="png")
+    return png.getvalue()
+
+# %% ../nbs/api/28_gradcam.ipynb #c1c27c16
 class GradCAM(HookCallback):
     "Collects `maps`, of shape `(images, height, width)`, in the order of the predictions."
 
-    run_train = False
+    order, run_train = 1000, False  # every other callback has seen the batch
     _stateattrs = ("maps", "collected", "found")
+    maps = torch.empty(0, 0, 0)
 
     def __init__(self, layer: nn.Module | str | None = None, target: int | str | None = None) -> None:
         "`layer` is a module or its dotted name. `target` is a class's number or name."
         super().__init__()
-        self.layer, self.target, self.maps = layer, target, torch.empty(0, 0, 0)
+        self.layer, self.target = layer, target
+
+    def __repr__(self) -> str:
+        layer = type(self.layer).__name__ if isinstance(self.layer, nn.Module) else repr(self.layer)
+        return f"GradCAM(layer={layer}, target={self.target!r}, maps={tuple(self.maps.shape)})"
+
+    def _repr_png_(self) -> bytes | None:
+        return _as_png(self.maps[:6]) if len(self.maps) else None
 
     def before_fit(self) -> None:
         "`HookCallback` would hook here, and stay hooked after an exception."
 
     def before_validate(self) -> None:
         self.collected: list[Tensor] = []
-        self.found = self.model.get_submodule(self.layer) if isinstance(self.layer, str) else self.layer
+        self.found = get_model(self.model).get_submodule(self.layer) if isinstance(self.layer, str) else self.layer
 
     def _target_number(self) -> int | None:
         if not isinstance(self.target, str):
@@ -130,10 +156,20 @@ class GradCAM(HookCallback):
         require_known(self.target, names, "class")
         return names.index(self.target)
 
+    def _explain(self) -> Tensor:
+        model, images = get_model(self.model), self.xb[0].as_subclass(Tensor)
+        self.found = find_layer(model, images) if self.found is None else self.found
+        maps, logits = grad_cam(model, images, self._target_number(), self.found)
+        self.collected.append(maps.cpu())
+        return logits
+
+    def before_batch(self) -> None:
+        _finish_batch(self.learn, self._explain())
+        raise CancelBatchException
+
     def after_batch(self) -> None:
-        images = self.xb[0].as_subclass(Tensor)
-        self.found = find_layer(self.model, images) if self.found is None else self.found
-        self.collected.append(grad_cam(self.model, images, self._target_number(), self.found)[0].cpu())
+        if len(self.collected) <= self.iter:  # another `GradCAM` cancelled the batch first
+            self._explain()
 
     def after_validate(self) -> None:
         self.maps = torch.cat(self.collected) if self.collected else torch.empty(0, 0, 0)

@@ -146,3 +146,18 @@ def test_overlays_keep_each_images_shape(recipe, phantoms, tiny, tmp_path, ssdl)
     assert sorted(Image.open(file).size for file in (tmp_path / "maps").iterdir()) == [(90, 200), (300, 120)]
     figure = compare_maps({"first": tmp_path / "run", "second": tmp_path / "run/model"}, [folder / "x.png"])
     assert [ax.get_title() for ax in figure.axes] == ["original", "first", "second"]
+
+
+def test_the_callback_runs_the_model_once_and_changes_no_result(learn):
+    expected, sizes = learn.get_preds(with_loss=True), []
+    learn.model.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+    results = learn.get_preds(cbs=GradCAM("features"), with_loss=True)
+    assert sizes == [3, 3, 1] and torch.is_grad_enabled()
+    assert all(torch.equal(a, b) for a, b in zip(results, expected, strict=True))
+    assert learn.validate(cbs=GradCAM()) == learn.validate()
+
+
+def test_two_callbacks_each_get_their_maps(learn):
+    learn.get_preds(cbs=(cams := [GradCAM(target=0), GradCAM(target=1)]))
+    for target, cam in enumerate(cams):
+        assert torch.allclose(cam.maps, grad_cam(learn.model.cpu(), pictures(7, 64), target)[0], atol=1e-3)
