@@ -101,7 +101,7 @@ class _Monitor(Callback):
         raise CancelValidException  # there is no validation set
 
 # %% ../nbs/api/43c_learners.ipynb #bc8390b0
-def _checkpoint(path: Path, learner: Learner, recipe: Recipe, settings: list[Any], inputs: list[Tensor]) -> Checkpoint:
+def _checkpoint(path: Path, learner: Any, recipe: Recipe, settings: list[Any], inputs: list[Tensor]) -> Checkpoint:
     described = [__version__, asdict(recipe), list(learner.dls.vocab), learner.dls.device.type, process_count()]
     key = fit_key([*described, *settings], [*learner.model.state_dict().values(), *inputs])
     return Checkpoint(path, key, read_checkpoint(path, key))

@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import fastai.vision.data  # noqa: F401 (teaches show_batch about images)
 import numpy as np
 from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdLists

@@ -1,0 +1,88 @@
+"""Time ssdl_fastai and its peers in one run, and write results/speed.csv.
+
+    python nbs/benchmarks/speed.py [JOB...]
+
+SSDL_SHARED names the folder that holds cxr/ and peers/usb.py. The jobs `steps` and `train` need semilearn 0.3.2 on
+the PYTHONPATH, as peers/README.md describes. Use an idle machine.
+
+`ours` and `peer` are seconds, unless the job says otherwise. `ratio` is peer / ours, and should reach `target`.
+A run of some jobs replaces their rows and keeps the others.
+"""
+
+import argparse
+import os
+import platform
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+import speed_commands
+import speed_images
+import speed_steps
+import torch
+from speed_tools import Bench, Row
+
+from ssdl_fastai.hardware import choose_device, uses_bfloat16
+from ssdl_fastai.messages import notify, quiet
+from ssdl_fastai.storage import write_csv
+
+RESULTS = Path(__file__).parent / "results" / "speed.csv"
+JOBS = {
+    "steps": speed_steps.steps,
+    "train": speed_commands.train,
+    "loading": speed_images.loading,
+    "embedding": speed_images.embedding,
+    "gradcam": speed_images.gradcam,
+    "help": speed_commands.start_up,
+}
+
+
+def hardware() -> str:
+    "The processor, its threads and its precision. All jobs run on it, because USB's runner does."
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    precision = "bfloat16" if uses_bfloat16(choose_device("cpu")) else "no bfloat16"
+    return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads, {precision}"
+
+
+def as_table(job: str, rows: list[Row]) -> pd.DataFrame:
+    table = pd.DataFrame(rows)
+    table = table.assign(job=f"{job}: " + table["job"], ratio=table["peer"] / table["ours"], hardware=hardware())
+    return table[["job", "ours", "peer", "ratio", "target", "hardware"]]
+
+
+def merge(new: pd.DataFrame, path: Path) -> None:
+    "Put the rows of the jobs in `new` in place of their earlier ones."
+
+    def jobs(table: pd.DataFrame) -> pd.Series:
+        return table["job"].str.partition(":")[0]
+
+    if path.exists():
+        old = pd.read_csv(path)
+        new = pd.concat([old[~jobs(old).isin(jobs(new))], new], ignore_index=True)
+    write_csv(pd.concat([new[jobs(new) == job] for job in JOBS]), path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"{', '.join(JOBS)}; all by default")
+    parser.add_argument("--quick", action="store_true", help="only see that it runs: tiny inputs, and nothing saved")
+    options = parser.parse_args()
+    if unknown := set(options.jobs) - set(JOBS):
+        parser.error(f"unknown job {', '.join(unknown)}; choose from {', '.join(JOBS)}")
+    if not os.environ.get("SSDL_SHARED"):
+        parser.error("set SSDL_SHARED to the folder that holds cxr/ and peers/")
+    for job in options.jobs or JOBS:
+        notify(f"Timing {job}")
+        with TemporaryDirectory() as folder, quiet():
+            bench = Bench(Path(os.environ["SSDL_SHARED"]), Path(folder), options.quick)
+            bench.empty_cache()
+            table = as_table(job, list(JOBS[job](bench)))
+        print(table.drop(columns="hardware").round(3).to_string(index=False), flush=True)
+        if not options.quick:
+            merge(table, RESULTS)
+
+
+if __name__ == "__main__":
+    main()
