@@ -1,8 +1,6 @@
 """Whole commands, with their start-up."""
 
-import json
 import shutil
-import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import partial
@@ -32,7 +30,8 @@ def train(bench: Bench) -> Iterator[Row]:
         ours = seconds(command, SSDL, "train", *inputs, "--device", "cpu", "--out", bench.folder / cache)
         yield Row(f"ssdl train, {cache} cache, beside USB's FixMatch+ABC", ours, usb["train_seconds"], target)
     metrics = pd.read_csv(bench.folder / "empty" / "test-metrics.csv", index_col="metric")
-    accuracy = metrics.loc["balanced accuracy", "value"], 1)
+    accuracy = metrics.loc["balanced accuracy", "value"]
+    yield Row("balanced error of those runs, not seconds", 1 - accuracy, 1 - usb["test_balanced_accuracy"], 1)
 
 
 def start_up(bench: Bench) -> Iterator[Row]:

@@ -45,7 +45,26 @@ def loading(bench: Bench) -> Iterator[Row]:
 
     def through_route() -> None:
         pixels, items = load_pixels(files, SIZE).whole("full-size"), [(row, 0) for row in range(len(files))]
-        consume(row_loaders(lambda rows: pixels[rows] / 255, items, LOADER_BATCH, CPU)):
+        consume(row_loaders(lambda rows: pixels[rows] / 255, items, LOADER_BATCH, CPU))
+
+    stock = seconds(partial(through_block, ImageBlock, get_x=stock_item, item_tfms=Resize(SIZE, "squish")))
+    route, block = best_of(2, through_route, lambda: through_block(XRayBlock(size=SIZE)))
+    yield Row("the fine-tune route, beside a stock DataBlock", route, stock, 20)
+    yield Row("XRayBlock(size=224), beside a stock DataBlock", block, stock, 20)
+
+
+def embedding(bench: Bench) -> Iterator[Row]:
+    "From files, with an empty cache, beside the default recipe's forward passes over tensors in memory."
+    labelled, _, test = bench.split()
+    files, recipe = test["file"].tolist()[: 4 if bench.quick else 48], get_recipe(device="cpu")
+    classifier = train(labelled, out=bench.folder / "run", recipe=recipe).classifier
+    backbone = place(Backbone(backbone_spec(recipe)).eval(), CPU)
+    images = load_pixels(files, recipe.size).values / 255
+
+    @torch.no_grad()
+    def bare(views: list[str]) -> None:
+        for _ in views:
+            for batch in images.split(inference_batch_size(CPU)):
                 backbone(batch)
 
     def uncached(action: partial) -> None:
