@@ -29,7 +29,7 @@ def stock_item(file: Path) -> Path | np.ndarray:
     if file.suffix != ".dcm":
         return file
     pixels = pydicom.dcmread(file).pixel_array
-    return (pixels * (255 / pixels.max())).astype(np.uint8)
+    return np.dstack([(pixels * (255 / pixels.max())).astype(np.uint8)] * 3)
 
 
 def loading(bench: Bench) -> Iterator[Row]:
@@ -92,7 +92,7 @@ def _both_cams(name: str, images: torch.Tensor) -> list[float]:
     def peer() -> None:
         with PeerCAM(model, [layer]) as cam:
             for batch in images.split(8):
-                cam(batch)
+                cam(batch, targets=None)
 
     return best_of(2, ours, peer)
 
