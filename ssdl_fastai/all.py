@@ -6,17 +6,28 @@
 __all__ = ['MixMatch', 'PBCLoss', 'OODFilter', 'GradCAM', 'XRayBlock', 'read_image', 'find_images', 'read_labels', 'draw_phantom',
            'write_phantoms', 'download_data', 'BackboneSpec', 'Mahalanobis', 'ShrunkMahalanobis', 'WorstOfParts',
            'Part', 'CVGate', 'FixedShare', 'LeaveOneOut', 'Otsu', 'TwoMeans', 'get_recipe', 'train', 'predict',
-           'filter_pool', 'explain', 'compare_maps', 'load_model', 'demo', 'SplitDesign', 'draw_split', 'read_splits',
-           'run_study', 'load_results', 'mean_table', 'plot_confusions', 'plot_contamination', 'plot_losses',
-           'plot_roc', 'InputError', 'UnreadableImage', 'quiet']
+           'filter_pool', 'explain', 'compare_maps', 'load_model', 'demo', 'FixMatch', 'FreeMatch', 'SoftMatch',
+           'distributed', 'audit', 'Audit', 'Finding', 'suggest', 'load_as_learner', 'export_onnx', 'embed_pool',
+           'trim_cache', 'clear_cache', 'SplitDesign', 'draw_split', 'read_splits', 'run_study', 'load_results',
+           'mean_table', 'plot_confusions', 'plot_contamination', 'plot_losses', 'plot_roc', 'InputError',
+           'UnreadableImage', 'quiet']
 
 # %% ../nbs/api/61_all.ipynb #3c1d9ba2
+from .as_learner import load_as_learner
+from .auditing import audit
 from .backbones import BackboneSpec
+from .cache import clear_cache, trim_cache
+from .cluster import embed_pool
 from .comparisons import mean_table
 from .demonstration import demo
+from .distributed import distributed
 from .downloads import download_data
 from .explanation import compare_maps, explain
 from .figures import plot_confusions, plot_contamination, plot_losses, plot_roc
+from .filtering import filter_pool
+from .findings import Audit, Finding
+from .fixmatch import FixMatch
+from .freematch import FreeMatch
 from .gradcam import GradCAM
 from .images import UnreadableImage, find_images, read_image
 from .loaders import XRayBlock
@@ -24,17 +35,20 @@ from .losses import PBCLoss
 from .messages import InputError, quiet
 from .mixmatch import MixMatch
 from .model_folder import load_model
+from .onnx_export import export_onnx
 from .ood import OODFilter
 from .ood_scores import Mahalanobis, Part, ShrunkMahalanobis, WorstOfParts
 from .ood_thresholds import CVGate, FixedShare, LeaveOneOut, Otsu, TwoMeans
 from .phantoms import draw_phantom, write_phantoms
 from .prediction import predict
 from .recipes import get_recipe
+from .softmatch import SoftMatch
 from .splits import SplitDesign, draw_split, read_splits
 from .study import run_study
 from .study_results import load_results
+from .suggestion import suggest
 from .tables import read_labels
-from .training import filter_pool, train
+from .training import train
 
 # %% ../nbs/api/61_all.ipynb #4ce33f80
 # fmt: off
@@ -44,6 +58,8 @@ _all_ = [
     "Mahalanobis", "ShrunkMahalanobis", "WorstOfParts", "Part",
     "CVGate", "FixedShare", "LeaveOneOut", "Otsu", "TwoMeans",
     "get_recipe", "train", "predict", "filter_pool", "explain", "compare_maps", "load_model", "demo",
+    "FixMatch", "FreeMatch", "SoftMatch", "distributed", "audit", "Audit", "Finding", "suggest",
+    "load_as_learner", "export_onnx", "embed_pool", "trim_cache", "clear_cache",
     "SplitDesign", "draw_split", "read_splits", "run_study", "load_results", "mean_table",
     "plot_confusions", "plot_contamination", "plot_losses", "plot_roc", "InputError", "UnreadableImage", "quiet",
 ]

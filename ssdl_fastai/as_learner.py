@@ -27,8 +27,9 @@ from .classifier import Classifier
 from .messages import InputError, require_known
 from .pixels import to_pixels
 from .prediction import as_classifier
+from .spreadsheets import spelling_key
 from .storage import PathLike
-from .tables import read_labels, spelling_key
+from .tables import read_labels
 
 # %% ../nbs/api/46x_as_learner.ipynb #af87f399
 class _ToPixels(Transform):

@@ -9,15 +9,13 @@ __all__ = ['demo']
 from pathlib import Path
 from tempfile import mkdtemp
 
-import numpy as np
 import pandas as pd
 
 from .explanation import explain
-from .fitting import fit
 from .messages import InputError, notify
 from .metrics import metrics_with_intervals
 from .phantoms import write_phantoms
-from .recipes import Recipe, get_recipe
+from .recipes import Recipe
 from .storage import PathLike
 from .training import train
 
@@ -38,10 +36,10 @@ def demo(out: PathLike | None = None, recipe: str | Recipe = "default") -> tuple
     ]
     run = train(labelled, pool, test, out=out, recipe=recipe)
     explain(run.classifier, test["file"][-4:], out / "explained", target="opacity")
-    baseline = fit(labelled, [], get_recipe(recipe, method="supervised-weighted"), watch=test["file"].tolist())
-    truth = np.array([baseline.classes.index(label) for label in test["label"]])
+    assert run.test is not None and run.metrics is not None
+    alone = run.test.probabilities if run.test.labelled_only is None else run.test.labelled_only
     metrics = {
-        "10 labels alone": metrics_with_intervals(truth, baseline.watched[-1], baseline.classes),
+        "10 labels alone": metrics_with_intervals(run.test.truth, alone, run.classifier.classes),
         "with the pool": run.metrics,
     }
     return out, pd.concat(metrics, names=["model"]).reset_index("model")

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from loky import ProcessPoolExecutor
 
-from .messages import InputError, notify
+from .cluster import connect
 from .study_runs import StudyRun, execute, failure
 
 # %% ../nbs/api/52_executors.ipynb #af62cff9
@@ -65,19 +65,9 @@ def run_locally(
 # %% ../nbs/api/52_executors.ipynb #1f1659a2
 def run_on_dask(runs: Sequence[StudyRun], scheduler: str) -> Finished:
     "Do `runs` on the cluster whose scheduler has this address."
-    try:
-        from distributed import Client, as_completed
-    except ImportError as error:
-        raise InputError('A scheduler needs Dask. Run `pip install "dask[distributed]"` (our `dask` extra).') from error
-    try:
-        client = Client(scheduler, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot reach a Dask scheduler at {scheduler}. Check the address, and that it runs."
-        ) from error
-    with client:
-        if not client.nthreads():
-            notify("The scheduler has no workers yet; waiting for some.")
+    with connect(scheduler) as client:
+        from distributed import as_completed
+
         futures = {client.submit(execute, run, pure=False): run for run in runs}
         for future in as_completed(futures, loop=client.loop):
             try:

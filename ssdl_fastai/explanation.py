@@ -10,12 +10,14 @@ import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from .classifier import Classifier
+from .decisions import DecisionRule
 from .gradcam import grad_cam
 from .images import read_image
 from .messages import require_known
@@ -24,18 +26,26 @@ from .prediction import as_classifier, prediction_table, readable_batches, requi
 from .storage import PathLike, write_atomically
 
 # %% ../nbs/api/48_explanation.ipynb #0dffe1d5
-def _explained(
-    classifier: Classifier, files: Sequence[Path], target: str | None
-) -> Iterator[tuple[int, np.ndarray, np.ndarray, str]]:
-    "For each readable file, its row number, map, probabilities and caption."
+class _Explained(NamedTuple):
+    row: int
+    heat: np.ndarray
+    probabilities: np.ndarray
+    unfamiliar: bool
+    caption: str
+
+
+def _explained(classifier: Classifier, files: Sequence[Path], target: str | None) -> Iterator[_Explained]:
+    "One result for each readable file. An unfamiliar image is captioned as such, and not with a class."
     if target is not None:
         require_known(target, classifier.classes, "class")
     number = None if target is None else classifier.classes.index(target)
     for rows, pixels in readable_batches(classifier, files, "Explaining"):
-        maps, logits = grad_cam(classifier, pixels.to(classifier.head.weight.device) / 255, number)
-        for row, heat, probabilities in zip(rows, maps.cpu().numpy(), logits.softmax(1).cpu().numpy(), strict=True):
+        with classifier.noting() as noted:
+            maps = grad_cam(classifier, pixels.to(classifier.prior.device) / 255, number)[0].cpu().numpy()
+        for row, heat, probabilities, unfamiliar in zip(rows, maps, *classifier.judge(noted[-1]), strict=True):
             shown = int(probabilities.argmax()) if number is None else number
-            yield row, heat, probabilities, f"{classifier.classes[shown]} {probabilities[shown]:.2f}"
+            caption = "unfamiliar" if unfamiliar else f"{classifier.classes[shown]} {probabilities[shown]:.2f}"
+            yield _Explained(row, heat, probabilities.numpy(), bool(unfamiliar), caption)
 
 # %% ../nbs/api/48_explanation.ipynb #b2b47a4d
 def _overlay_paths(files: Sequence[Path], out: Path) -> list[Path]:
@@ -62,12 +72,16 @@ def explain(
     "Write a PNG overlay for each image, for the predicted class or `target`. Returns the predictions and the paths."
     files, classifier = require_images(images), as_classifier(run, device)
     paths, written = _overlay_paths(files, Path(out)), [""] * len(files)
-    table = np.full((len(files), len(classifier.classes)), np.nan)
-    for row, heat, probabilities, caption in _explained(classifier, files, target):
-        overlay(read_image(files[row]), heat, caption).save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        write_atomically(paths[row], buffer.getvalue())
-        table[row], written[row] = probabilities, str(paths[row])
-    return prediction_table(classifier.classes, files, table).assign(overlay=written)
+    probabilities, unfamiliar = np.full((len(files), len(classifier.classes)), np.nan), np.zeros(len(files), bool)
+    for one in _explained(classifier, files, target):
+        overlay(read_image(files[one.row]), one.heat, one.caption).save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        write_atomically(paths[one.row], buffer.getvalue())
+        probabilities[one.row], unfamiliar[one.row], written[one.row] = (
+            one.probabilities,
+            one.unfamiliar,
+            str(paths[one.row]),
+        )
+    return prediction_table(DecisionRule(classifier), files, probabilities, unfamiliar).assign(overlay=written)
 
 
 def compare_maps(
@@ -77,7 +91,7 @@ def compare_maps(
     files = require_images(images)
     originals = [read_image(file, 512) for file in files]
     columns = {
-        name: [(heat, caption) for _, heat, _, caption in _explained(as_classifier(run), files, target)]
+        name: [(one.heat, one.caption) for one in _explained(as_classifier(run), files, target)]
         for name, run in runs.items()
     }
     return side_by_side(originals, columns)

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pandas as pd
 import torch
 from fastai.learner import Learner
-from torch import Tensor
 
 from .backbones import BackboneSpec
 from .finetune_route import FineTuneRoute
@@ -23,8 +23,8 @@ from .frozen_route import FrozenRoute
 from .learners import train_learner
 from .messages import notify, require
 from .ood import OODFilter
-from .pixels import Loaded
 from .presets import ALL_METHODS, DEFAULT_BACKBONE
+from .processes import process_count
 from .recipes import Recipe
 from .routes import Route
 
@@ -53,7 +53,10 @@ def steps_per_epoch(recipe: Recipe, n_labelled: int, n_pool: int) -> int:
     "The recipe's own number, or one pass over the unfiltered pool."
     return recipe.steps_per_epoch or ceil(max(n_labelled, n_pool) / recipe.batch_size)
 
-# %% ../nbs/api/44_fitting.ipynb #0aa57c22
+# %% ../nbs/api/44_fitting.ipynb #e9949a81
+_SAMPLE = 5000  # pool images from which the frozen route estimates its classes
+
+
 @dataclass
 class Fit:
     "A finished training run."
@@ -62,17 +65,15 @@ class Fit:
     route: Route
     learner: Learner
     history: pd.DataFrame  # the Recorder's table, one row an epoch
-    pool: list[Path]  # the unlabelled images that were used
-    unreadable: list[str]  # why each unreadable one was not
+    pool: list[Path]  # the unlabelled images that were readable and passed the filter
+    sample: list[Path]  # those of them that training drew on
     ood: OODFilter | None
     watched: np.ndarray  # (epochs, watched images, classes)
 
 
-def _filtered(loaded: Loaded, recipe: Recipe, labelled: pd.DataFrame) -> tuple[list[Path], Tensor, OODFilter | None]:
-    if recipe.filter == "none" or not loaded.items:
-        return loaded.items, loaded.values, None
-    ood = make_filter(recipe, labelled)
-    return ood(loaded.items), loaded.values[ood.kept_.tolist()], ood
+def _sampled(pool: list[Path], recipe: Recipe, steps: int, seed: int) -> list[Path]:
+    enough = max(_SAMPLE, recipe.epochs * steps * recipe.batch_size * process_count())
+    return pool if len(pool) <= enough else Random(seed).sample(pool, enough)
 
 
 def fit(
@@ -89,13 +90,18 @@ def fit(
     labels = torch.tensor([classes.index(label) for label in labelled["label"]])
     route, steps = make_route(recipe, classes), steps_per_epoch(recipe, len(labelled), len(pool))
     inputs = route.load(labelled["file"].tolist()).whole("labelled")
-    loaded = route.load(list(pool) if ALL_METHODS[recipe.method].uses_pool else [])
+    uses_pool = ALL_METHODS[recipe.method].uses_pool
+    ood = make_filter(recipe, labelled) if uses_pool and recipe.filter != "none" and len(pool) else None
+    kept = [] if not uses_pool else list(pool) if ood is None else ood(list(pool))
+    sample = _sampled(kept, recipe, steps, seed)
+    loaded = route.load(sample)
     loaded.report_unreadable()
-    used, pool_inputs, ood = _filtered(loaded, recipe, labelled)
+    unreadable = {sample[row] for row in loaded.errors}
+    kept = [file for file in kept if file not in unreadable]
     watched = route.load(watch).whole("test") if len(watch) else None
-    if ALL_METHODS[recipe.method].uses_pool and not used:
+    if uses_pool and not kept:
         notify("No unlabelled images: training supervised.")
     learner, history, predictions = train_learner(
-        route, recipe, inputs, labels, pool_inputs, steps, seed, watched, checkpoint
+        route, recipe, inputs, labels, loaded.values, steps, seed, watched, checkpoint
     )
-    return Fit(classes, route, learner, history, used, list(loaded.errors.values()), ood, predictions)
+    return Fit(classes, route, learner, history, kept, loaded.items, ood, predictions)

@@ -6,7 +6,7 @@
 __all__ = ['FrozenRoute']
 
 # %% ../nbs/api/43a_frozen_route.ipynb #2747ee47
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from pathlib import Path
 
@@ -14,43 +14,54 @@ import torch
 from torch import Tensor, nn
 
 from .backbones import place
-from .centring import Centring
-from .classifier import Classifier, backbone_spec, zero_linear
+from .calibration import class_odds
+from .classifier import Classifier, backbone_spec, head_parts, zero_linear
 from .embeddings import embed, frozen_backbone
+from .guarded_head import Centring, Guard
 from .hardware import choose_device
-from .loaders import CachedViews
+from .linear import Head
 from .pixels import Loaded
+from .presets import ALL_METHODS
 from .recipes import Recipe
 from .routes import embedded_views, predicted_views
+from .rows import CachedViews
 
-# %% ../nbs/api/43a_frozen_route.ipynb #1580472d
+# %% ../nbs/api/43a_frozen_route.ipynb #e49743e0
 class FrozenRoute:
-    "Trains a linear head on cached embeddings. It is so small that the CPU is the fastest place for it."
+    "Trains a linear head on cached embeddings."
 
     def __init__(self, recipe: Recipe, classes: Sequence[str]) -> None:
         self.recipe, self.classes, self.device = recipe, classes, torch.device("cpu")
 
     def load(self, files: Sequence[Path]) -> Loaded:
-        return embed(files, backbone_spec(self.recipe), embedded_views(self.recipe), self.recipe.device)
+        recipe = self.recipe
+        return embed(files, backbone_spec(recipe), embedded_views(recipe), recipe.device, head_parts(recipe))
 
     def _as_predicted(self, inputs: Tensor) -> Tensor:
         return inputs[:, : len(predicted_views(self.recipe))].mean(1)
 
-    def prepare(self, labelled: Tensor, labels: Tensor, pool: Tensor) -> tuple[nn.Module, CachedViews]:
-        width = labelled.shape[2]
-        self.centring = Centring(width).fit(self._as_predicted(labelled), labels, self._as_predicted(pool))
-        self.head = zero_linear(width, len(self.classes), bias=False)
+    def prepare(self, labelled: Tensor, labels: Tensor, pool: Tensor) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
+        inputs, method = torch.cat([labelled, pool]), ALL_METHODS[self.recipe.method]
+        self.centring = Centring(inputs.shape[2]).fit(self._as_predicted(inputs))
+        self.guard = Guard(self.centring(self._as_predicted(inputs)), labels, method.weighted or method.uses_pool)
+        self.layer = zero_linear(inputs.shape[2], len(self.classes), bias=False)
+        if self.recipe.start == "mixture":
+            self.layer.weight.data = self.guard.start.T.contiguous()
         trained_views = [embedded_views(self.recipe).index(view) for view in self.recipe.views]
-        return self.head, CachedViews(self.centring(torch.cat([labelled, pool])[:, trained_views]))
+        return self.layer, CachedViews(self.centring(inputs[:, trained_views]) - self.guard.origin)
 
-    @torch.no_grad()
+    def _head(self) -> Head:
+        return self.guard.finish(self.layer.weight.detach().T, self.guard.trust if self.recipe.guard else 1.0)
+
     def probabilities(self, inputs: Tensor) -> Tensor:
-        return self.head(self.centring(self._as_predicted(inputs))).softmax(1)
+        return self._head()(self.centring(self._as_predicted(inputs))).softmax(1)
 
     def classifier(self) -> Classifier:
-        device = choose_device(self.recipe.device)
+        device, head, labels = choose_device(self.recipe.device), self._head(), self.guard.labels
         classifier = Classifier(
             self.recipe, self.classes, deepcopy(frozen_backbone(backbone_spec(self.recipe), device))
         )
-        classifier.centring, classifier.head = deepcopy(self.centring), deepcopy(self.head)
+        classifier.centring = deepcopy(self.centring)
+        classifier.head.load_state_dict({"weight": head.weight.T, "bias": head.bias})
+        classifier.odds = torch.from_numpy(class_odds(head.held_out.softmax(1).numpy(), labels.numpy())).float()
         return place(classifier.eval(), device)

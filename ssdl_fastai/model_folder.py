@@ -13,18 +13,19 @@ from pathlib import Path
 from platform import python_version
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save
 
 from . import __version__
 from .backbones import place
-from .classifier import Classifier, backbone_spec
+from .classifier import Classifier, assumed_prior, backbone_spec
 from .hardware import choose_device
 from .messages import InputError
 from .recipes import Recipe, get_recipe
 from .storage import PathLike, atomic_folder, file_digest, read_versioned_json, write_atomically
 
 # %% ../nbs/api/45_model_folder.ipynb #fca6959d
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 
 
 def portable_settings(recipe: Recipe) -> dict[str, Any]:
@@ -65,6 +66,29 @@ def save_model(
         write_atomically(partial / "model.json", json.dumps(description, indent=2, ensure_ascii=False) + "\n")
 
 # %% ../nbs/api/45_model_folder.ipynb #7487ce4e
+def _from_format_1(description: dict[str, Any]) -> Classifier:
+    recipe = get_recipe("plain", **description["recipe"], features="pooled")
+    classifier = Classifier(replace(recipe, weights="none"), description["classes"])
+    counts = description.get("training", {}).get("labelled")
+    if counts and recipe.route == "finetune":
+        classifier.prior = assumed_prior(recipe, torch.tensor([counts[name] for name in classifier.classes]))
+    return classifier
+
+
+def _rebuilt(description: dict[str, Any], weights: dict[str, torch.Tensor]) -> Classifier:
+    if description["format"] == 1:
+        classifier = _from_format_1(description)
+        added = ("head.bias", "prior", "odds", "familiarity.mean", "familiarity.limit")
+        weights = {name: classifier.state_dict()[name] for name in added} | weights
+    else:
+        classifier = Classifier(replace(get_recipe(**description["recipe"]), weights="none"), description["classes"])
+    classifier.load_state_dict(weights)
+    classifier.backbone.spec = replace(
+        classifier.backbone.spec, weights=description["recipe"]["weights"]
+    )  # for the cache
+    return classifier
+
+
 def load_model(run: PathLike, device: str = "auto") -> Classifier:
     "The classifier in a model folder, or in the run folder above it. Nothing is downloaded."
     folder = next((path for path in (Path(run), Path(run, "model")) if (path / "model.json").is_file()), None)
@@ -75,9 +99,8 @@ def load_model(run: PathLike, device: str = "auto") -> Classifier:
         raise InputError(f"{weights} is missing or damaged. Copy the model folder again.")
     chosen = choose_device(device)
     try:
-        recipe = replace(get_recipe(**description["recipe"]), weights="none", device=device)
-        classifier = Classifier(recipe, description["classes"])
-        classifier.load_state_dict(load_file(weights))
+        classifier = _rebuilt(description, load_file(weights))
+        classifier.recipe = replace(classifier.recipe, device=device)
     except (KeyError, TypeError, RuntimeError) as error:
         raise InputError(
             f"{folder / 'model.json'} does not describe its weights. Copy the model folder again."

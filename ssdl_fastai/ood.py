@@ -19,7 +19,7 @@ from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .backbones import BackboneSpec, feature_columns
+from .backbones import Backbone, BackboneSpec, feature_columns
 from .embeddings import embed
 from .images import find_images
 from .messages import InputError, notify, require, require_known
@@ -65,7 +65,7 @@ class OODFilter(OutlierMixin, BaseEstimator):
         labels: Sequence[Any] | None = None,  # their classes, which help to spare a rare one
         score: Score | None = None,  # by default `WorstOfParts` on images, and `ShrunkMahalanobis` on features
         threshold: Threshold | None = None,  # by default `LeaveOneOut`
-        backbone: str | BackboneSpec = DEFAULT_BACKBONE,
+        backbone: str | BackboneSpec | Backbone = DEFAULT_BACKBONE,
         device: str = "auto",
     ) -> None:
         self.labelled, self.labels, self.score, self.threshold = labelled, labels, score, threshold
@@ -83,20 +83,20 @@ class OODFilter(OutlierMixin, BaseEstimator):
         return cls(labelled, score=Mahalanobis(), threshold=gate, **options)
 
     @property
-    def _spec(self) -> BackboneSpec:
+    def _network(self) -> BackboneSpec | Backbone:
         return BackboneSpec(self.backbone) if isinstance(self.backbone, str) else self.backbone
 
     def _new_score(self, on_images: bool) -> tuple[Score, slice]:
         "A score to fit, and its columns. On images, a given score reads the backbone's last depth, as in the paper."
         if not on_images:
             return deepcopy(self.score) or ShrunkMahalanobis(unit_length=False), slice(None)
-        columns = feature_columns(self._spec)
+        columns = feature_columns(getattr(self._network, "spec", self._network))  # type: ignore[arg-type]
         if self.score is not None:
             return deepcopy(self.score), columns["last"]
         return WorstOfParts([Part(columns["first"], 0.4, 0.45), Part(columns["layout"], 0.25, 0.45)]), slice(None)
 
     def _embed(self, images: Sequence[Any]) -> Loaded:
-        return embed(images, self._spec, device=self.device, with_layout=True)
+        return embed(images, self._network, device=self.device, parts=("pooled", "layout"))
 
     def fit(self, X: Any = None, y: Sequence[Any] | None = None) -> Self:
         "Learn what is familiar from the labelled `X` and, optionally, their classes `y`."

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from .cache import Shelf
 from .images import FileFacts, UnreadableImage, read_image
 from .messages import progress_bar
-from .pixels import Loaded
+from .pixels import PREPROCESSING, Loaded, item_digest, offer_pixels
 
 # %% ../nbs/api/18a_sketches.ipynb #4feb3da0
 SIDE = 32
@@ -62,10 +63,15 @@ def sketches(files: Sequence[Path]) -> Loaded:
     "The sketches of `files`, as `(images, SKETCH_LENGTH)`. An unreadable file gets a message in place of a row."
     values, errors = np.empty((len(files), SKETCH_LENGTH), np.float32), {}
     items: list[Path] = []
+    shelf = Shelf(["sketch", SIDE, PROPERTIES, PREPROCESSING])
 
     def attempt(file: Path) -> np.ndarray | str:
         try:
-            return sketch(read_image(file, 8 * SIDE))
+            if (found := shelf.get(digest := item_digest(file), "sketch")) is None:
+                image = read_image(file, 8 * SIDE)
+                shelf.put(digest, "sketch", found := sketch(image))
+                offer_pixels(file, image)
+            return found
         except UnreadableImage as error:
             return str(error)
 

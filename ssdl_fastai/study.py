@@ -8,19 +8,18 @@ __all__ = ['run_study']
 # %% ../nbs/api/54_study.ipynb #294dd39a
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from loky import cpu_count
 
-from .classifier import backbone_spec
-from .embeddings import embed
+from .cluster import embed_pool
 from .executors import Finished, run_locally, run_on_dask
-from .fitting import filter_spec
 from .hardware import choose_device
 from .messages import InputError, notify, progress_bar, require
 from .model_folder import library_versions
-from .routes import embedded_views
+from .recipes import Recipe
 from .storage import PathLike, read_versioned_json, write_atomically
 from .study_plan import plan_study
 from .study_results import StudyResults
@@ -48,21 +47,16 @@ def _finished_record(file: Path) -> dict[str, Any] | None:
 # %% ../nbs/api/54_study.ipynb #807a2072
 def _embed_ahead(runs: Sequence[StudyRun]) -> None:
     "Fill the cache once, so that local workers do not each embed the same images."
-    needs: dict[tuple[Any, ...], dict[int, Any]] = {}
+    needs: dict[Recipe, dict[int, Any]] = {}
     for run in runs:
-        recipe = run.recipe
-        if recipe.route == "frozen":
-            needs.setdefault((backbone_spec(recipe), tuple(embedded_views(recipe)), recipe.device), {})[
-                id(run.split)
-            ] = run.split["file"]
-        if recipe.filter != "none":
-            files = run.split["file"][run.split["role"] != "test"]
-            needs.setdefault((filter_spec(recipe), ("identity",), recipe.device), {})[id(run.split)] = files
-    for (spec, views, device), columns in needs.items():
-        files = sorted({file for column in columns.values() for file in column})
+        recipe = replace(
+            run.recipe, method="mixmatch", steps_per_epoch=0, filter="none" if run.recipe.filter == "none" else "auto"
+        )
+        is_needed = (run.split["role"] != "test") | (recipe.route == "frozen")
+        needs.setdefault(recipe, {})[id(run.split)] = run.split["file"][is_needed]
+    for recipe, columns in needs.items():
         try:
-            for start in range(0, len(files), 4096):
-                embed(files[start : start + 4096], spec, views, device)
+            embed_pool(sorted({file for column in columns.values() for file in column}), recipe)
         except InputError as error:  # the runs that need this backbone will fail, and the others go on
             notify(str(error))
 
