@@ -17,7 +17,7 @@ from timm.models import get_pretrained_cfg
 
 from .backbones import Backbone, BackboneSpec, part_columns, place, run_in_batches
 from .cache import Shelf
-from .hardware import choose_device, uses_bfloat16
+from .hardware import choose_device, reusing_memory, uses_bfloat16
 from .images import UnreadableImage
 from .messages import progress_bar
 from .pixels import PREPROCESSING, ImageItem, Loaded, item_digest, iter_pixels, named_view
@@ -56,7 +56,7 @@ def _computed(
                 yield from ((digest, name, named_view(pixels / 255, name, digest)) for name in missing[digest])
             bar.update()
 
-    with progress_bar("Embedding", len(missing), "image") as bar:
+    with progress_bar("Embedding", len(missing), "image") as bar, reusing_memory():
         waiting = views()
         while batch := list(islice(waiting, backbone.batch_size)):
             digests, names, images = zip(*batch, strict=True)

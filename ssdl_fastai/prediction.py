@@ -18,6 +18,7 @@ from torch import Tensor
 from .classifier import Classifier
 from .decisions import DecisionRule
 from .embeddings import embed
+from .hardware import reusing_memory
 from .images import UnreadableImage, find_images
 from .messages import InputError, notify, progress_bar
 from .model_folder import load_model
@@ -43,7 +44,7 @@ def readable_batches(
 ) -> Iterator[tuple[list[int], Tensor]]:
     "Row numbers and pixels of the readable `files`, one batch in memory at a time."
     batch: dict[int, Tensor] = {}
-    with progress_bar(description, len(files), "image") as bar:
+    with progress_bar(description, len(files), "image") as bar, reusing_memory():
         for row, pixels in enumerate(iter_pixels(files, classifier.recipe.size)):
             if isinstance(pixels, UnreadableImage):
                 notify(str(pixels))

@@ -13,10 +13,11 @@ from pytorch_grad_cam import GradCAM as PeerCAM
 from speed_tools import Bench, Row, best_of, seconds
 
 from ssdl_fastai.all import GradCAM, PBCLoss, XRayBlock, find_images, get_recipe, predict, train
-from ssdl_fastai.backbones import Backbone, inference_batch_size, place
+from ssdl_fastai.backbones import Backbone, place
 from ssdl_fastai.classifier import backbone_spec
 from ssdl_fastai.embeddings import embed
 from ssdl_fastai.gradcam import find_layer
+from ssdl_fastai.hardware import reusing_memory
 from ssdl_fastai.pixels import load_pixels
 from ssdl_fastai.routes import embedded_views, predicted_views
 from ssdl_fastai.rows import row_loaders
@@ -62,9 +63,10 @@ def embedding(bench: Bench) -> Iterator[Row]:
     images = load_pixels(files, recipe.size).values / 255
 
     @torch.no_grad()
+    @reusing_memory()
     def bare(views: list[str]) -> None:
         for _ in views:
-            for batch in images.split(inference_batch_size(CPU)):
+            for batch in images.split(backbone.batch_size):
                 backbone(batch)
 
     def uncached(action: partial) -> None:
