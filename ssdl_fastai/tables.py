@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LabelSource', 'ADDS_TO', 'Listing', 'locate_files', 'list_images', 'read_labels']
 
-# %% ../nbs/api/109_tables.ipynb #f668c4d6
+# %% ../nbs/api/109_tables.ipynb #7fbe3110
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,10 +19,10 @@ from .file_names import FileFinder
 from .images import find_images, is_clutter
 from .messages import InputError, first_few, notify, require_known
 from .patients import patient_id, unify_spelling, with_patients
-from .spreadsheets import LABEL_COLUMNS, column_roles, read_rows
+from .spreadsheets import LABEL_COLUMNS, column_roles, read_rows, spelling_key
 from .storage import PathLike
 
-# %% ../nbs/api/109_tables.ipynb #5dd29f78
+# %% ../nbs/api/109_tables.ipynb #dcd1c95e
 LabelSource: TypeAlias = PathLike | pd.DataFrame
 _MISSING = "These files do not exist. Correct their names, which are looked up below the sheet's folder:"
 _AMBIGUOUS = "These names are ambiguous. Give each one's folder and extension:"
@@ -47,7 +47,7 @@ class Listing:
             return f"{self.name} has no labelled images. Give a folder for each class, or columns file and label."
         return ""
 
-# %% ../nbs/api/109_tables.ipynb #126ce25a
+# %% ../nbs/api/109_tables.ipynb #6c4064a3
 def locate_files(rows: pd.DataFrame, root: Path, listing: Listing) -> pd.DataFrame:
     "Those `rows` whose `file` is found below `root`, with its path. The others are noted in `listing`."
     finder, names = FileFinder(root), rows["file"].to_dict()
@@ -71,7 +71,7 @@ def locate_files(rows: pd.DataFrame, root: Path, listing: Listing) -> pd.DataFra
             listing.lost[root / name] = f"Cannot read {name}, in row {row} of {listing.name}: {reason}."
     return rows.loc[list(found)].assign(file=pd.Series(found, dtype=object))
 
-# %% ../nbs/api/109_tables.ipynb #6bbd6dff
+# %% ../nbs/api/109_tables.ipynb #1b4bb763
 def _merged(rows: pd.DataFrame, listing: Listing) -> pd.DataFrame:
     by_file = defaultdict(list)
     for row, file, *values in rows[LABEL_COLUMNS].itertuples():
@@ -89,7 +89,7 @@ def _merged(rows: pd.DataFrame, listing: Listing) -> pd.DataFrame:
             merged.append((file, max(labels), max(patients), max(sources)))
     return pd.DataFrame(merged, columns=LABEL_COLUMNS)
 
-# %% ../nbs/api/109_tables.ipynb #fd2a305c
+# %% ../nbs/api/109_tables.ipynb #e38fee07
 def _from_folders(folder: Path) -> pd.DataFrame:
     classes = [path for path in sorted(folder.iterdir()) if path.is_dir() and not is_clutter(path.name)]
     rows = [(file, path.name, "", "") for path in classes for file in find_images(path)]
@@ -108,7 +108,7 @@ def _from_frame(frame: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame
     table = table.astype(object).fillna("").astype(str)
     return table.assign(file=table["file"].map(Path))
 
-# %% ../nbs/api/109_tables.ipynb #83c26e2d
+# %% ../nbs/api/109_tables.ipynb #88bbf64a
 ADDS_TO = "adds to"  # a column that names an earlier sheet, whose rows count too
 
 
@@ -124,10 +124,12 @@ def _from_sheet(sheet: Path, columns: Mapping[str, str], needs_labels: bool, lis
             raise InputError(f"{sheet} adds to the labels in {earlier}, which is gone. Correct its adds_to column.")
         before = read_rows(earlier, LABEL_COLUMNS[:2], LABEL_COLUMNS[2:])
         notify(f"Taking {len(before)} earlier label(s) from {earlier}.")
+        spellings = {spelling_key(name): name for name in before["label"]}  # the classes keep their names
+        parts[-1]["label"] = [spellings.get(spelling_key(name), name) for name in parts[-1]["label"]]
         parts.insert(-1, locate_files(before.rename(index=f"{{}} of {earlier.name}".format), earlier.parent, listing))
     return pd.concat(parts)[LABEL_COLUMNS]
 
-# %% ../nbs/api/109_tables.ipynb #62e519cd
+# %% ../nbs/api/109_tables.ipynb #b178b2f7
 def list_images(source: LabelSource, columns: Mapping[str, str] | None = None, needs_labels: bool = True) -> Listing:
     "Every row of a folder of class folders, a spreadsheet or a data frame. Faults are noted, not raised."
     columns = dict(columns or {})

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from ssdl_fastai import backbones, embeddings
 from ssdl_fastai.all import BackboneSpec, InputError
 from ssdl_fastai.backbones import Backbone, feature_columns
-from ssdl_fastai.embeddings import cache_folder, embed
+from ssdl_fastai.cache import cache_folder
+from ssdl_fastai.embeddings import embed
 
 SPEC = BackboneSpec("resnet18", size=64, weights="none")
 
@@ -118,9 +119,9 @@ def test_alexnet_gives_the_papers_256_features(tmp_path):
 )
 def test_other_timm_families(name):
     spec = BackboneSpec(name, weights="none")
-    assert Backbone(spec).eval()(torch.rand(1, 3, 224, 224), with_layout=True).shape == (
+    assert Backbone(spec).eval()(torch.rand(1, 3, 224, 224), everything=True).shape == (
         1,
-        feature_columns(spec)["layout"].stop,
+        feature_columns(spec)["everything"].stop,
     )
 
 

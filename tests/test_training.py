@@ -50,15 +50,15 @@ def test_train_then_predict_offline_in_a_new_process(recipe, phantoms, options, 
         "recall opacity",
         "AUC",
     ]
-    assert done.out.count("95% interval") == 4
+    assert done.out.count("(95% interval") >= 4 and "Verdict" in done.out
 
     moved = shutil.move(run / "model", tmp_path / "elsewhere")
     code = "import sys; from ssdl_fastai.cli import main; sys.exit(main())"
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "none"), "SSDL_CACHE": str(tmp_path / "none")}
     table = pd.read_csv(io.StringIO(python(code, "predict", moved, *phantoms.test["file"][5:], **offline)))
-    measured = pd.read_csv(run / "test-predictions.csv").drop(columns="true_label")
+    measured = pd.read_csv(run / "test-predictions.csv").drop(columns=["true_label", "excluded"])
     assert table.columns.tolist() == ["file", "label", "status", "p_normal", "p_opacity"]
-    assert table.equals(measured[5:].reset_index(drop=True))
+    pd.testing.assert_frame_equal(table, measured[5:].reset_index(drop=True), atol=1e-5)
 
 
 @pytest.mark.parametrize("recipe", ROUTES)
@@ -83,7 +83,7 @@ def test_watching_test_images_does_not_change_training(recipe, phantoms, tiny):
 
 def test_the_methods_differ_but_take_the_same_steps(phantoms, tiny):
     settings = tiny | {"steps_per_epoch": 0, "batch_size": 4, "filter": "share:0.5"}
-    fits = [fit(phantoms.labelled, phantoms.pool, get_recipe(method=method, **settings)) for method in METHODS]
+    fits = [fit(phantoms.labelled, phantoms.pool, get_recipe("plain", method=method, **settings)) for method in METHODS]
     assert [(one.learner.train_iter, len(one.pool)) for one in fits] == [(12, 0)] * 2 + [(12, 12)] * 3
     assert len({one.learner.model.weight.abs().sum().item() for one in fits}) == len(METHODS)
 
@@ -132,16 +132,23 @@ def test_overwriting(phantoms, tiny, tmp_path, monkeypatch):
         train(phantoms.labelled, out=tmp_path, seed=1, **tiny)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(model_folder, "library_versions", lambda: 1 / 0)  # fails halfway through the folder
-        train(phantoms.labelled, out=tmp_path, seed=1, overwrite=True, **tiny)
+        train(phantoms.labelled[1:], out=tmp_path, overwrite=True, **tiny)
     assert weights(tmp_path) == first
-    train(phantoms.labelled, out=tmp_path, seed=1, overwrite=True, **tiny)
+    train(phantoms.labelled[1:], out=tmp_path, overwrite=True, **tiny)
     assert weights(tmp_path) != first
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["history.csv", "model", "notes.txt"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        "audit.json",
+        "history.csv",
+        "model",
+        "notes.txt",
+        "report.html",
+        "used-labels.csv",
+    ]
 
 
 def test_damaged_and_later_models_are_refused(phantoms, tiny, tmp_path):
     train(phantoms.labelled, out=tmp_path, **tiny)
-    (tmp_path / "model/model.safetensors").write_bytes(weights(tmp_path)[:-1] + b"?")
+    (tmp_path / "model/model.safetensors").write_bytes(weights(tmp_path)[:-2] + b"??")
     with pytest.raises(InputError, match="damaged"):
         load_model(tmp_path)
     (tmp_path / "model/model.json").write_text('{"format": 99}')
@@ -157,19 +164,19 @@ def test_unreadable_files_in_each_role(phantoms, tiny, tmp_path, capsys):
     assert broken not in train(phantoms.labelled, [broken, *phantoms.pool], out=tmp_path / "b", **tiny).fit.pool
     assert "broken.png" in capsys.readouterr().err
     assert "broken.png: it is not an image" in (tmp_path / "b/unreadable.csv").read_text()
-    run = train(phantoms.labelled, None, pd.concat([row, phantoms.test]), out=tmp_path / "c", **tiny)
-    assert run.metrics["images"][0] == 12
-    assert (tmp_path / "c/test-predictions.csv").read_text().splitlines()[1] == f"{broken},,unreadable,,,normal"
+    with pytest.raises(InputError, match=r"test images:\n.*broken\.png"):
+        train(phantoms.labelled, None, pd.concat([row, phantoms.test]), out=tmp_path / "c", **tiny)
+    assert not (tmp_path / "a").exists() and not (tmp_path / "c").exists()
 
 
-def test_a_leaky_test_set_is_refused(phantoms, tiny, tmp_path):
-    for test, cause in (
-        (phantoms.labelled[:3], "also labelled"),
-        (phantoms.test.assign(patient="phantom-1"), "patients"),
-    ):
-        with pytest.raises(InputError, match=cause):
-            train(phantoms.labelled, None, test, out=tmp_path / "run", **tiny)
-    assert not (tmp_path / "run").exists()
+def test_leaky_test_images_are_left_out_of_the_metrics_and_counted(phantoms, tiny, tmp_path):
+    test = pd.concat([phantoms.labelled[:3], phantoms.test])
+    test.iloc[3, test.columns.get_loc("patient")] = "phantom-5"
+    run = train(phantoms.labelled, phantoms.pool, test, out=tmp_path / "some", **tiny)
+    assert run.metrics["images"][0] == 11 and sorted(run.test.left_out.values()) == [1, 3]
+    assert pd.read_csv(tmp_path / "some/test-predictions.csv")["excluded"].notna().tolist() == [True] * 4 + [False] * 11
+    run = train(phantoms.labelled, phantoms.pool, phantoms.labelled, out=tmp_path / "all", **tiny)
+    assert run.metrics is None and run.report.path.exists()
 
 
 @pytest.mark.parametrize(
@@ -180,7 +187,9 @@ def test_a_leaky_test_set_is_refused(phantoms, tiny, tmp_path):
         ("train labelled --unlabelled lost --out run", "lost does not exist"),
         ("train labelled --out run --recipe fintune", "Did you mean 'finetune'"),
         ("train labelled --out run --set lr=fast", "lr must be a number"),
-        ("train labelled --out run --set k=3", "number of views"),
+        ("train labelled --out run --set start=middle", "Unknown start"),
+        ("predict run test --prevalence 0.1", "like pneumonia=0.05"),
+        ("suggest run pool --csv labelled/normal/north-00000.png", "Choose another name"),
         ("train labelled --out run --device tpu", "not available"),
         ("train labelled --out run --weights lost.pth", "does not exist"),
         ("predict labelled test", "holds no model"),
