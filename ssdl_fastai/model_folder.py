@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODEL_FORMAT', 'portable_settings', 'library_versions', 'check_replaceable', 'save_model', 'load_model']
 
-# %% ../nbs/api/409_model_folder.ipynb #0265ad88
+# %% ../nbs/api/409_model_folder.ipynb #7cc56108
 import json
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -24,7 +24,7 @@ from .messages import InputError
 from .recipes import Recipe, get_recipe
 from .storage import PathLike, atomic_folder, file_digest, read_versioned_json, write_atomically
 
-# %% ../nbs/api/409_model_folder.ipynb #fca6959d
+# %% ../nbs/api/409_model_folder.ipynb #709ba7f6
 MODEL_FORMAT = 2
 
 
@@ -45,7 +45,7 @@ def check_replaceable(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or {file.name for file in folder.iterdir()} - ours):
         raise InputError(f"{folder} holds files that are not a model's. Move them, or choose another folder.")
 
-# %% ../nbs/api/409_model_folder.ipynb #dee7744e
+# %% ../nbs/api/409_model_folder.ipynb #197307c9
 def save_model(
     classifier: Classifier, folder: PathLike, training: dict[str, Any] | None = None, overwrite: bool = False
 ) -> None:
@@ -65,9 +65,9 @@ def save_model(
         }
         write_atomically(partial / "model.json", json.dumps(description, indent=2, ensure_ascii=False) + "\n")
 
-# %% ../nbs/api/409_model_folder.ipynb #7487ce4e
+# %% ../nbs/api/409_model_folder.ipynb #b202fda7
 def _from_format_1(description: dict[str, Any]) -> Classifier:
-    recipe = get_recipe("plain", **description["recipe"], features="pooled")
+    recipe = get_recipe("plain", **description["recipe"])
     classifier = Classifier(replace(recipe, weights="none"), description["classes"])
     counts = description.get("training", {}).get("labelled")
     if counts and recipe.route == "finetune":

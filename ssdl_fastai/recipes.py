@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEATURES', 'RECIPES', 'Recipe', 'get_recipe']
 
-# %% ../nbs/api/401_recipes.ipynb #1d8d9083
+# %% ../nbs/api/401_recipes.ipynb #fed5b530
 import re
 from dataclasses import asdict, dataclass, fields, replace
 from math import isfinite
@@ -25,7 +25,7 @@ from ssdl_fastai.presets import (
     filter_share,
 )
 
-# %% ../nbs/api/401_recipes.ipynb #7d27bb27
+# %% ../nbs/api/401_recipes.ipynb #edd68346
 FEATURES = {"centres": ("centres", "first mean", "last mean"), "pooled": ("pooled",)}  # parts of a backbone's output
 _CHOICES = {
     "route": ("frozen", "finetune"),
@@ -67,7 +67,7 @@ class Recipe:
     steps_per_epoch: int = 10  # 0 for one pass over the pool as it was before filtering
     batch_size: int = 32
     optimizer: str = "sgd"
-    lr: float = 0.3  # the peak of one cycle
+    lr: float = 0.1  # the peak of one cycle
     weight_decay: float = 0.0
     k: int = 1
     temperature: float = TEMPERATURE
@@ -97,8 +97,9 @@ class Recipe:
         distinct = 0 < len(set(self.views)) == len(self.views)
         require(named and distinct, "views", "different names like identity, mirror, weak1 or strong2", self.views)
 
-# %% ../nbs/api/401_recipes.ipynb #6ca9c6f3
+# %% ../nbs/api/401_recipes.ipynb #59cec176
 _PLAIN = Recipe(
+    features="pooled",
     views=("identity", "mirror"),
     start="zero",
     guard=False,
@@ -119,7 +120,19 @@ _FINETUNE = replace(
     lr=1e-4,
     weight_decay=1e-4,
 )
-_OF_THE_ROUTE = ("optimizer", "lr", "weight_decay", "epochs", "k", "ramp_steps", "mirror", "views", "start", "guard")
+_OF_THE_ROUTE = (
+    "optimizer",
+    "lr",
+    "weight_decay",
+    "epochs",
+    "k",
+    "ramp_steps",
+    "mirror",
+    "views",
+    "start",
+    "guard",
+    "features",
+)
 _PAPER = replace(
     _FINETUNE,
     filter="none",
@@ -142,7 +155,7 @@ RECIPES = {
     ),
 }
 
-# %% ../nbs/api/401_recipes.ipynb #b0c9a16f
+# %% ../nbs/api/401_recipes.ipynb #0c01879c
 def _converted(name: str, kind: Any, value: Any) -> Any:
     if get_origin(kind) is tuple:
         parts = value.split(",") if isinstance(value, str) else value
