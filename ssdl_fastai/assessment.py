@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Assessment', 'class_numbers', 'assess', 'explained_cases']
 
-# %% ../nbs/api/414_assessment.ipynb #e1e882db
+# %% ../nbs/api/414_assessment.ipynb #9a74dae9
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
@@ -15,18 +15,29 @@ import numpy as np
 import pandas as pd
 import torch
 
+from .backbones import Backbone, BackboneSpec
 from .calibration import estimate_mix
-from .classifier import Classifier, assumed_prior
+from .classifier import Classifier, assumed_prior, backbone_spec, judge, post_sentinel
 from .fitting import Fit
 from .frozen_route import FrozenRoute
 from .gradcam import grad_cam
 from .pixels import load_pixels
 from .prediction import descriptions
+from .presets import DEFAULT_BACKBONE
+from .recipes import Recipe
 from .report_data import ExplainedCase, cases_to_explain
 from .suggestion import rank_for_labelling
 
-# %% ../nbs/api/414_assessment.ipynb #e09e1385
-_MARGINS = {True: 1.7, False: 1.1}  # by whether the backbone is a transformer
+# %% ../nbs/api/414_assessment.ipynb #66d04358
+def _margin(backbone: Backbone) -> float:
+    return 0.85 if not backbone.is_transformer else 1.7 if backbone.spec.size > 160 else 1.5
+
+
+def _sentinel_spec(recipe: Recipe) -> BackboneSpec:
+    small = BackboneSpec(DEFAULT_BACKBONE, 112, depths=1, precision=recipe.precision)
+    return small if recipe.weights == "pretrained" else backbone_spec(recipe)
+
+
 _POOL_ROWS = {"frozen": 5000, "finetune": 500}
 
 
@@ -44,7 +55,7 @@ def class_numbers(classes: Sequence[str], table: pd.DataFrame) -> np.ndarray:
     "The labels of a label table, as numbers."
     return np.array([classes.index(label) for label in table["label"]], int)
 
-# %% ../nbs/api/414_assessment.ipynb #0157ea37
+# %% ../nbs/api/414_assessment.ipynb #222731f2
 def _warnings(fitted: Fit, on_labelled: np.ndarray, on_pool: np.ndarray) -> list[str]:
     answers, pool_answers = (
         sorted({fitted.classes[number] for number in found.argmax(1)}) for found in (on_labelled, on_pool)
@@ -71,16 +82,18 @@ def assess(fitted: Fit, labelled: pd.DataFrame, n_suggestions: int = 8) -> Asses
     "Finish the classifier of a fit on the table `labelled`."
     classifier, labels = fitted.route.classifier(), torch.from_numpy(class_numbers(fitted.classes, labelled))
     sample = Random(0).sample(fitted.sample, min(len(fitted.sample), _POOL_ROWS[classifier.recipe.route]))
+    if classifier.recipe.route != "frozen":
+        post_sentinel(classifier, _sentinel_spec(classifier.recipe))
     known, pool = (descriptions(classifier, files) for files in (labelled["file"].tolist(), sample))
-    width, margin = classifier.head.in_features, _MARGINS[classifier.backbone.is_transformer]
+    width, margin = classifier.head.in_features, _margin((classifier.sentinel or classifier).backbone)
     classifier.familiarity.cpu().fit(known[:, width:], labels, pool[:, width:], margin).to(classifier.prior.device)
     classifier.prior.copy_(prior := assumed_prior(classifier.recipe, labels.bincount()))
-    on_labelled, on_pool = (classifier.judge(rows)[0].double().numpy() for rows in (known, pool))
+    on_labelled, on_pool = (judge(classifier, rows)[0].double().numpy() for rows in (known, pool))
     mix = dict(zip(fitted.classes, estimate_mix(on_pool, prior.numpy()).tolist(), strict=True)) if sample else None
     label_next = [sample[row] for row in rank_for_labelling(pool, known, classifier, n_suggestions)]
     return Assessment(classifier, on_labelled, mix, label_next, _warnings(fitted, on_labelled, on_pool))
 
-# %% ../nbs/api/414_assessment.ipynb #65af56c9
+# %% ../nbs/api/414_assessment.ipynb #2df24e8d
 def explained_cases(classifier: Classifier, table: pd.DataFrame, probabilities: np.ndarray) -> list[ExplainedCase]:
     "Maps for a few rows of a label `table`, each for the class that was predicted."
     truth, predicted = class_numbers(classifier.classes, table), probabilities.argmax(1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BackboneSpec', 'Backbone', 'place', 'feature_columns', 'part_columns', 'run_in_batches']
 
-# %% ../nbs/api/112_backbones.ipynb #b980adbe
+# %% ../nbs/api/112_backbones.ipynb #f31878d8
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -23,7 +23,7 @@ from .hardware import autocast, memory_format, seeded, uses_bfloat16
 from .messages import InputError
 from .storage import file_digest
 
-# %% ../nbs/api/112_backbones.ipynb #1966aae5
+# %% ../nbs/api/112_backbones.ipynb #094ec85a
 @dataclass(frozen=True)
 class BackboneSpec:
     "All that decides a backbone's output."
@@ -43,7 +43,7 @@ class BackboneSpec:
             raise InputError(f"The weights file {self.weights} does not exist. Give a file, 'pretrained' or 'none'.")
         return f"sha256:{file_digest(self.weights)}"
 
-# %% ../nbs/api/112_backbones.ipynb #c2499b97
+# %% ../nbs/api/112_backbones.ipynb #868d43e8
 _RANDOM_START = 71_993  # so that weights="none" always means the same network
 
 
@@ -67,7 +67,7 @@ def _create_timm(spec: BackboneSpec) -> nn.Module:
         return timm.create_model(spec.name, num_classes=0, **options)
     return timm.create_model(spec.name, features_only=True, out_indices=tuple(range(-spec.depths, 0)), **options)
 
-# %% ../nbs/api/112_backbones.ipynb #bcaa80f1
+# %% ../nbs/api/112_backbones.ipynb #f9dceaa9
 def _check_all_loaded(network: nn.Module, blank: nn.Module) -> None:
     "timm passes over weights that do not fit. A layer that equals its seeded random start was not in the file."
     for (name, loaded), start in zip(network.named_parameters(), blank.parameters(), strict=True):
@@ -94,7 +94,7 @@ def _create(spec: BackboneSpec) -> nn.Module:
         raise InputError(f"Cannot load the weights of {spec.name} ({cause}). {remedy}") from error
     return network
 
-# %% ../nbs/api/112_backbones.ipynb #55cbe64c
+# %% ../nbs/api/112_backbones.ipynb #5fcb2fa4
 _GRID = 3
 
 
@@ -108,7 +108,7 @@ def _centre(maps: Tensor) -> Tensor:
     return maps[..., height // 4 : height - height // 4, width // 4 : width - width // 4].mean((2, 3))
 
 
-def _blocks(network: VisionTransformer, twelfths: Sequence[int]) -> list[int]:
+def _blocks(network: Any, twelfths: Sequence[int]) -> list[int]:
     return [max(0, len(network.blocks) * share // 12 - 1) for share in twelfths]
 
 
@@ -127,7 +127,7 @@ def _read_stages(network: nn.Module, images: Tensor) -> dict[int, list[Tensor]]:
     stages = stages if isinstance(stages, list) else [stages]
     return {stage: [maps.permute(0, 3, 1, 2) if channels_last else maps] for stage, maps in enumerate(stages)}
 
-# %% ../nbs/api/112_backbones.ipynb #bbe9d924
+# %% ../nbs/api/112_backbones.ipynb #bdd5ad4d
 class Backbone(nn.Module):
     "Maps `(batch, 3, size, size)` images from 0 to 1 to `(batch, features)`, in float32."
 
@@ -173,7 +173,7 @@ class Backbone(nn.Module):
             parts += [_layout(read[self.pooled_at[0]][-1]), *[_centre(read[depth][-1]) for depth in self.centres_at]]
         return torch.cat(parts, dim=1)
 
-# %% ../nbs/api/112_backbones.ipynb #3ce44025
+# %% ../nbs/api/112_backbones.ipynb #d7fd4136
 def place(module: Any, device: torch.device) -> Any:
     "Move `module` to `device`, in the memory format that is fastest there."
     return module.to(device, memory_format=memory_format(device))
@@ -217,7 +217,7 @@ def part_columns(spec: BackboneSpec, parts: Sequence[str]) -> list[int]:
     spans = [feature_columns(spec)[part] for part in parts]
     return [column for span in spans for column in range(span.start, span.stop)]
 
-# %% ../nbs/api/112_backbones.ipynb #ae8bee90
+# %% ../nbs/api/112_backbones.ipynb #184c6ee2
 @torch.no_grad()
 def run_in_batches(module: nn.Module, images: Tensor, batch_size: int, **options: Any) -> Tensor:
     "`module(images)` on the CPU, computed in batches that are padded to `batch_size`."

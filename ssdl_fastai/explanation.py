@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explain', 'compare_maps']
 
-# %% ../nbs/api/418_explanation.ipynb #04341445
+# %% ../nbs/api/418_explanation.ipynb #c990db7a
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
@@ -14,18 +14,19 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from matplotlib.figure import Figure
 
-from .classifier import Classifier
+from .classifier import Classifier, describing, judge
 from .decisions import DecisionRule
-from .gradcam import grad_cam
+from .gradcam import find_layer, grad_cam
 from .images import read_image
 from .messages import require_known
 from .overlays import overlay, side_by_side
 from .prediction import as_classifier, prediction_table, readable_batches, require_images
 from .storage import PathLike, write_atomically
 
-# %% ../nbs/api/418_explanation.ipynb #0dffe1d5
+# %% ../nbs/api/418_explanation.ipynb #acb47493
 class _Explained(NamedTuple):
     row: int
     heat: np.ndarray
@@ -39,15 +40,16 @@ def _explained(classifier: Classifier, files: Sequence[Path], target: str | None
     if target is not None:
         require_known(target, classifier.classes, "class")
     number = None if target is None else classifier.classes.index(target)
+    layer = find_layer(classifier, torch.zeros(1, 3, *[classifier.recipe.size] * 2, device=classifier.prior.device))
     for rows, pixels in readable_batches(classifier, files, "Explaining"):
-        with classifier.noting() as noted:
-            maps = grad_cam(classifier, pixels.to(classifier.prior.device) / 255, number)[0].cpu().numpy()
-        for row, heat, probabilities, unfamiliar in zip(rows, maps, *classifier.judge(noted[-1]), strict=True):
+        with describing(classifier, pixels) as noted:
+            maps = grad_cam(classifier, pixels.to(classifier.prior.device) / 255, number, layer)[0].cpu().numpy()
+        for row, heat, probabilities, unfamiliar in zip(rows, maps, *judge(classifier, noted[0]), strict=True):
             shown = int(probabilities.argmax()) if number is None else number
             caption = "unfamiliar" if unfamiliar else f"{classifier.classes[shown]} {probabilities[shown]:.2f}"
             yield _Explained(row, heat, probabilities.numpy(), bool(unfamiliar), caption)
 
-# %% ../nbs/api/418_explanation.ipynb #b2b47a4d
+# %% ../nbs/api/418_explanation.ipynb #b2679b32
 def _overlay_paths(files: Sequence[Path], out: Path) -> list[Path]:
     "A path for each overlay that is neither another's nor an input's."
     taken, paths = {str(file.resolve()).casefold() for file in files}, []
@@ -61,7 +63,7 @@ def _overlay_paths(files: Sequence[Path], out: Path) -> list[Path]:
                 break
     return paths
 
-# %% ../nbs/api/418_explanation.ipynb #95c49d33
+# %% ../nbs/api/418_explanation.ipynb #15113ffc
 def explain(
     run: PathLike | Classifier,
     images: PathLike | Iterable[PathLike],

@@ -17,15 +17,15 @@ import torch
 from safetensors.torch import load_file, save
 
 from . import __version__
-from .backbones import place
-from .classifier import Classifier, assumed_prior, backbone_spec
+from .backbones import BackboneSpec, place
+from .classifier import Classifier, assumed_prior, backbone_spec, post_sentinel
 from .hardware import choose_device
 from .messages import InputError
 from .recipes import Recipe, get_recipe
 from .storage import PathLike, atomic_folder, file_digest, read_versioned_json, write_atomically
 
 # %% ../nbs/api/409_model_folder.ipynb #709ba7f6
-MODEL_FORMAT = 2
+MODEL_FORMAT, _SENTINEL = 2, "sentinel."
 
 
 def portable_settings(recipe: Recipe) -> dict[str, Any]:
@@ -52,13 +52,16 @@ def save_model(
     "Write a model folder, whole or not at all. `training` is recorded as it is."
     check_replaceable(Path(folder))
     with atomic_folder(folder, overwrite) as partial:
-        weights = {name: tensor.cpu().contiguous() for name, tensor in classifier.state_dict().items()}
+        sentinel = classifier.sentinel and classifier.sentinel.backbone
+        tensors = classifier.state_dict() | (sentinel.state_dict(prefix=_SENTINEL) if sentinel else {})
+        weights = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         write_atomically(partial / "model.safetensors", save(weights))
         description = {
             "format": MODEL_FORMAT,
             "notice": "A research tool, not a medical device.",
             "classes": classifier.classes,
             "recipe": portable_settings(classifier.recipe),
+            "sentinel": asdict(replace(sentinel.spec, weights=sentinel.spec.weights_id)) if sentinel else None,
             "training": training or {},
             "versions": library_versions(),
             "sha256": file_digest(partial / "model.safetensors"),
@@ -82,6 +85,9 @@ def _rebuilt(description: dict[str, Any], weights: dict[str, torch.Tensor]) -> C
         weights = {name: classifier.state_dict()[name] for name in added} | weights
     else:
         classifier = Classifier(replace(get_recipe(**description["recipe"]), weights="none"), description["classes"])
+    if spec := description.get("sentinel"):
+        own = {name.removeprefix(_SENTINEL): weights.pop(name) for name in list(weights) if name.startswith(_SENTINEL)}
+        post_sentinel(classifier, BackboneSpec(**spec | {"weights": "none"})).load_state_dict(own)
     classifier.load_state_dict(weights)
     classifier.backbone.spec = replace(
         classifier.backbone.spec, weights=description["recipe"]["weights"]

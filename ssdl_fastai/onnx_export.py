@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['export_onnx']
 
-# %% ../nbs/api/420_onnx_export.ipynb #756f4364
+# %% ../nbs/api/420_onnx_export.ipynb #01bb3f11
 import json
+from copy import deepcopy
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +22,7 @@ from .messages import InputError
 from .prediction import as_classifier
 from .storage import PathLike, write_atomically
 
-# %% ../nbs/api/420_onnx_export.ipynb #eb4daad9
+# %% ../nbs/api/420_onnx_export.ipynb #3e47b3be
 def _describe(model: Any, classifier: Classifier) -> None:
     size = classifier.recipe.size
     model.metadata_props.update(
@@ -43,10 +44,11 @@ def _in_float32(classifier: Classifier) -> nn.Module:
     plain = Classifier(
         replace(classifier.recipe, precision="float32", weights="none", device="cpu"), classifier.classes
     )
+    plain.familiarity = deepcopy(classifier.familiarity)  # its width is the sentinel's, if there is one
     plain.load_state_dict(classifier.state_dict())
     return nn.Sequential(plain, nn.Softmax(1)).eval()
 
-# %% ../nbs/api/420_onnx_export.ipynb #f41e9a48
+# %% ../nbs/api/420_onnx_export.ipynb #ff4c5686
 def export_onnx(run: PathLike | Classifier, path: PathLike, overwrite: bool = False) -> Path:
     "Write the model in `run` as one ONNX file."
     if not (find_spec("onnx") and find_spec("onnxscript")):

@@ -6,7 +6,7 @@
 __all__ = ['as_classifier', 'require_images', 'readable_batches', 'described', 'descriptions', 'judged', 'prediction_table',
            'predict']
 
-# %% ../nbs/api/411_prediction.ipynb #8b88d18c
+# %% ../nbs/api/411_prediction.ipynb #22d72fc0
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .classifier import Classifier
+from .classifier import Classifier, describe, judge
 from .decisions import DecisionRule
 from .embeddings import embed
 from .hardware import reusing_memory
@@ -26,7 +26,7 @@ from .pixels import iter_pixels
 from .routes import predicted_views
 from .storage import PathLike
 
-# %% ../nbs/api/411_prediction.ipynb #320d435c
+# %% ../nbs/api/411_prediction.ipynb #2d4c71c0
 def as_classifier(run: PathLike | Classifier, device: str = "auto") -> Classifier:
     "A classifier, loaded first if `run` is a folder."
     return run if isinstance(run, Classifier) else load_model(run, device)
@@ -55,13 +55,13 @@ def readable_batches(
                 batch = {}
             bar.update()
 
-# %% ../nbs/api/411_prediction.ipynb #37b05a18
+# %% ../nbs/api/411_prediction.ipynb #4dc692eb
 def described(classifier: Classifier, files: Sequence[Path], cached: bool) -> Iterator[tuple[list[int], Tensor]]:
     "Row numbers and descriptions of the readable `files`, a chunk at a time."
     recipe = classifier.recipe
     if not cached or recipe.route != "frozen":
         yield from (
-            (rows, classifier.describe(pixels)) for rows, pixels in readable_batches(classifier, files, "Predicting")
+            (rows, describe(classifier, pixels)) for rows, pixels in readable_batches(classifier, files, "Predicting")
         )
         return
     for start in range(0, len(files), 4096):
@@ -75,19 +75,18 @@ def described(classifier: Classifier, files: Sequence[Path], cached: bool) -> It
 
 def descriptions(classifier: Classifier, files: Sequence[Path]) -> Tensor:
     "Those of a few readable `files`, in one tensor."
-    return torch.cat(
-        [torch.empty(0, len(classifier.columns)), *[chunk for _, chunk in described(classifier, files, cached=True)]]
-    )
+    none = torch.empty(0, classifier.head.in_features + len(classifier.familiarity.mean))
+    return torch.cat([none, *[chunk for _, chunk in described(classifier, files, cached=True)]])
 
 
 def judged(classifier: Classifier, files: Sequence[Path], cached: bool) -> tuple[np.ndarray, np.ndarray]:
     "Each file's probabilities, which are NaN if it is unreadable, and whether it is unfamiliar."
     probabilities, unfamiliar = np.full((len(files), len(classifier.classes)), np.nan), np.zeros(len(files), bool)
     for rows, chunk in described(classifier, files, cached):
-        probabilities[rows], unfamiliar[rows] = (part.numpy() for part in classifier.judge(chunk))
+        probabilities[rows], unfamiliar[rows] = (part.numpy() for part in judge(classifier, chunk))
     return probabilities, unfamiliar
 
-# %% ../nbs/api/411_prediction.ipynb #9354992d
+# %% ../nbs/api/411_prediction.ipynb #8a109771
 def prediction_table(
     rule: DecisionRule, files: Sequence[Path], probabilities: np.ndarray, unfamiliar: np.ndarray
 ) -> pd.DataFrame:

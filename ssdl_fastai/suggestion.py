@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_SUGGESTIONS', 'rank_for_labelling', 'suggest']
 
-# %% ../nbs/api/413_suggestion.ipynb #846d3599
+# %% ../nbs/api/413_suggestion.ipynb #b074eba3
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .classifier import Classifier
+from .classifier import Classifier, judge
 from .guarded_head import Centring
 from .intake import PoolSource, survey
 from .messages import InputError, notify, require
@@ -25,13 +25,13 @@ from .selection import cover_doubt, doubt
 from .spreadsheets import LABEL_COLUMNS
 from .storage import PathLike
 
-# %% ../nbs/api/413_suggestion.ipynb #1e234753
+# %% ../nbs/api/413_suggestion.ipynb #e37b9e03
 MAX_SUGGESTIONS, _CANDIDATES = 1000, 2000
 
 
 def rank_for_labelling(pool: torch.Tensor, labelled: torch.Tensor, classifier: Classifier, n: int) -> list[int]:
     "Up to `n` row numbers of the `pool`'s descriptions, best first. None is unfamiliar."
-    probabilities, unfamiliar = classifier.judge(pool)
+    probabilities, unfamiliar = judge(classifier, pool)
     doubts, width = doubt(probabilities).masked_fill(unfamiliar, 0), classifier.head.in_features
     rows = doubts.argsort(descending=True, stable=True)[: min(_CANDIDATES, int((~unfamiliar).sum()))]
     if not len(rows):
@@ -47,7 +47,7 @@ def _candidates(classifier: Classifier, files: Sequence[Path]) -> list[Path]:
     doubts = doubt(torch.from_numpy(probabilities)).numpy() * ~unfamiliar
     return [files[row] for row in np.argsort(-doubts, kind="stable")[:_CANDIDATES]]
 
-# %% ../nbs/api/413_suggestion.ipynb #4293dc68
+# %% ../nbs/api/413_suggestion.ipynb #544c16b8
 def suggest(
     run: PathLike,
     unlabelled: PoolSource,  # folders, files or spreadsheets

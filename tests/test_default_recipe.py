@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
-from ssdl_fastai.all import InputError, find_images, get_recipe, load_model, predict, read_splits, train
+from ssdl_fastai.all import InputError, find_images, get_recipe, load_model, predict, read_labels, read_splits, train
 from ssdl_fastai.assessment import assess
 from ssdl_fastai.fitting import fit
 from ssdl_fastai.frozen_route import FrozenRoute
@@ -100,7 +100,20 @@ def test_a_rare_class_in_a_real_pool(real):
     assert expected_calibration_error(real.test.truth, real.test.probabilities) <= 0.1
 
 
-def test_what_is_no_chest_x_ray_gets_no_label(real, shared, tmp_path):
+@pytest.fixture(scope="module")
+def fine_tuned(real, tmp_path_factory):
+    sheets, quick = (
+        [real.folder / f"used-{name}.csv" for name in ("labels", "test")],
+        {"epochs": 1, "steps_per_epoch": 10},
+    )
+    return train(
+        sheets[0], None, read_labels(sheets[1])[::4], out=tmp_path_factory.mktemp("tuned"), recipe="finetune", **quick
+    )
+
+
+@pytest.mark.parametrize("model", ["real", "fine_tuned"])
+def test_what_is_no_chest_x_ray_gets_no_label(model, shared, tmp_path, request):
+    real = request.getfixturevalue(model)
     Image.new("L", (300, 300)).save(tmp_path / "black.png")
     Image.fromarray(np.random.default_rng(0).integers(256, size=(300, 300), dtype=np.uint8)).save(
         tmp_path / "noise.png"

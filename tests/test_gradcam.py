@@ -106,7 +106,7 @@ def test_the_callback_leaves_mode_and_hooks_after_an_exception(learn):
     assert len(learn.get_preds()[0]) == 7
 
 
-@pytest.mark.parametrize("recipe", ["default", "finetune"])
+@pytest.mark.parametrize("recipe", ["plain", "finetune"])
 def test_a_mirrored_image_gets_the_mirrored_map(recipe):
     with seeded(0):
         classifier = Classifier(get_recipe(recipe, weights="none", size=112, precision="float32"), ["a", "b"])
