@@ -10,13 +10,15 @@ __all__ = ['MixMatch', 'PBCLoss', 'OODFilter', 'GradCAM', 'XRayBlock', 'read_ima
            'distributed', 'audit', 'Audit', 'Finding', 'suggest', 'load_as_learner', 'export_onnx', 'embed_pool',
            'trim_cache', 'clear_cache', 'SplitDesign', 'draw_split', 'read_splits', 'run_study', 'load_results',
            'mean_table', 'plot_confusions', 'plot_contamination', 'plot_losses', 'plot_roc', 'InputError',
-           'UnreadableImage', 'quiet']
+           'UnreadableImage', 'quiet', 'Recipe', 'RECIPES', 'Run', 'Report', 'Classifier', 'StudyResults', 'to_pixels',
+           'SemiSupervised', 'Terms']
 
-# %% ../nbs/api/603_all.ipynb #3c1d9ba2
+# %% ../nbs/api/603_all.ipynb #fdd4c421
 from .as_learner import load_as_learner
 from .auditing import audit
 from .backbones import BackboneSpec
 from .cache import clear_cache, trim_cache
+from .classifier import Classifier
 from .cluster import embed_pool
 from .comparisons import mean_table
 from .demonstration import demo
@@ -27,9 +29,10 @@ from .figures import plot_confusions, plot_contamination, plot_losses, plot_roc
 from .filtering import filter_pool
 from .findings import Audit, Finding
 from .fixmatch import FixMatch
+from .folders import find_images
 from .freematch import FreeMatch
 from .gradcam import GradCAM
-from .images import UnreadableImage, find_images, read_image
+from .images import UnreadableImage, read_image
 from .loaders import XRayBlock
 from .losses import PBCLoss
 from .messages import InputError, quiet
@@ -40,17 +43,20 @@ from .ood import OODFilter
 from .ood_scores import Mahalanobis, Part, ShrunkMahalanobis, WorstOfParts
 from .ood_thresholds import CVGate, FixedShare, LeaveOneOut, Otsu, TwoMeans
 from .phantoms import draw_phantom, write_phantoms
+from .pixels import to_pixels
 from .prediction import predict
-from .recipes import get_recipe
+from .recipes import RECIPES, Recipe, get_recipe
+from .report import Report
+from .semi_supervised import SemiSupervised, Terms
 from .softmatch import SoftMatch
 from .splits import SplitDesign, draw_split, read_splits
 from .study import run_study
-from .study_results import load_results
+from .study_results import StudyResults, load_results
 from .suggestion import suggest
 from .tables import read_labels
-from .training import train
+from .training import Run, train
 
-# %% ../nbs/api/603_all.ipynb #4ce33f80
+# %% ../nbs/api/603_all.ipynb #68087ceb
 # fmt: off
 _all_ = [
     "MixMatch", "PBCLoss", "OODFilter", "GradCAM", "XRayBlock", "read_image",
@@ -62,5 +68,6 @@ _all_ = [
     "load_as_learner", "export_onnx", "embed_pool", "trim_cache", "clear_cache",
     "SplitDesign", "draw_split", "read_splits", "run_study", "load_results", "mean_table",
     "plot_confusions", "plot_contamination", "plot_losses", "plot_roc", "InputError", "UnreadableImage", "quiet",
+    "Recipe", "RECIPES", "Run", "Report", "Classifier", "StudyResults", "to_pixels", "SemiSupervised", "Terms",
 ]
 # fmt: on

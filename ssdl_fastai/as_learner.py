@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AsInPrediction', 'load_as_learner']
 
-# %% ../nbs/api/419_as_learner.ipynb #53adc844
+# %% ../nbs/api/419_as_learner.ipynb #e49ec240
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ from .spreadsheets import spelling_key
 from .storage import PathLike
 from .tables import read_labels
 
-# %% ../nbs/api/419_as_learner.ipynb #af87f399
+# %% ../nbs/api/419_as_learner.ipynb #5663ea94
 class _ToPixels(Transform):
     input_types = (Path, str, Image.Image, np.ndarray)  # what `predict` and `test_dl` accept
 
@@ -40,7 +40,7 @@ class _ToPixels(Transform):
         self.size = size
 
     def encodes(self, item: Path | str | Image.Image | np.ndarray) -> TensorImage:
-        return TensorImage(to_pixels(Image.fromarray(item) if isinstance(item, np.ndarray) else item, self.size))
+        return TensorImage(to_pixels(item, self.size))
 
 
 class _ClassOf:
@@ -57,7 +57,7 @@ class _ClassOf:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"labels": {}}  # `Learner.export` must not carry file names away
 
-# %% ../nbs/api/419_as_learner.ipynb #a6fa917f
+# %% ../nbs/api/419_as_learner.ipynb #404d5c5d
 class AsInPrediction(Callback):
     "Pads each batch to the classifier's own batch size."
 
@@ -79,7 +79,7 @@ class AsInPrediction(Callback):
                 "This learner's images are for inspection. To train it, set `learn.dls` to your own split."
             )
 
-# %% ../nbs/api/419_as_learner.ipynb #7ede905c
+# %% ../nbs/api/419_as_learner.ipynb #05661621
 def load_as_learner(
     run: PathLike | Classifier, labelled: PathLike | pd.DataFrame | None = None, device: str = "auto"
 ) -> Learner:

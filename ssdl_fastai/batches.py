@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['endless', 'take_batches', 'batch_size', 'index_stream', 'loader_like', 'with_a_batch', 'pool_items', 'pool_dataset']
 
-# %% ../nbs/api/204_batches.ipynb #430511f6
+# %% ../nbs/api/204_batches.ipynb #ccdd2dde
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader as TorchLoader
 
 from .messages import InputError
 
-# %% ../nbs/api/204_batches.ipynb #b2f3655d
+# %% ../nbs/api/204_batches.ipynb #f2b23af3
 def endless(one_pass: Callable[[], Iterable[int]]) -> Iterator[int]:
     "Indices from one pass after another, so that all items are seen equally often."
     return chain.from_iterable(draw() for draw in repeat(one_pass))
@@ -32,7 +32,7 @@ def take_batches(indices: Iterator[int], steps: int, size: int, repeats: int = 1
     batches = [[int(index) for index in islice(indices, size)] for _ in range(steps)]
     return [batch for batch in batches for _ in range(repeats)]
 
-# %% ../nbs/api/204_batches.ipynb #5eaa36a1
+# %% ../nbs/api/204_batches.ipynb #3545c209
 def batch_size(loader: Any) -> int:
     "The batch size of a fastai or torch loader."
     return loader.bs if isinstance(loader, DataLoader) else loader.batch_size
@@ -63,7 +63,7 @@ def with_a_batch(dls: Any) -> Any:
     twin.loaders = [dls.train.new(drop_last=False), *dls.loaders[1:]]
     return twin
 
-# %% ../nbs/api/204_batches.ipynb #665746c0
+# %% ../nbs/api/204_batches.ipynb #4dfac136
 def pool_items(unlabelled: Any) -> Any:
     "The raw items of a list, tensor, data frame, `Datasets` or loader."
     if isinstance(unlabelled, str | os.PathLike):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_key', 'read_checkpoint', 'Checkpoint']
 
-# %% ../nbs/api/215_checkpoints.ipynb #35abd9b9
+# %% ../nbs/api/215_checkpoints.ipynb #addb0197
 import hashlib
 import io
 import json
@@ -27,7 +27,7 @@ from .processes import is_main_process, process_count, process_rank
 from .semi_supervised import PoolCallback
 from .storage import write_atomically
 
-# %% ../nbs/api/215_checkpoints.ipynb #9365e6b8
+# %% ../nbs/api/215_checkpoints.ipynb #b1de4e29
 def fit_key(settings: object, tensors: Iterable[Tensor]) -> str:
     "A key for `settings` that JSON can hold, and for the content of `tensors`."
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
@@ -52,7 +52,7 @@ def read_checkpoint(path: Path, key: str) -> dict[str, Any] | None:
         dist.broadcast_object_list(found)
     return found[0]
 
-# %% ../nbs/api/215_checkpoints.ipynb #bb516f10
+# %% ../nbs/api/215_checkpoints.ipynb #85c3bec7
 def _random_state(device: torch.device) -> list[Tensor]:
     return [
         torch.get_rng_state(),
@@ -94,7 +94,7 @@ def _set_shared_state(learn: Any, state: dict[str, Any]) -> None:
     recorder.values, (recorder.lrs, recorder.losses, recorder.iters) = state["table"], state["curves"]
     recorder.smooth_loss.count, recorder.smooth_loss.val = state["smooth loss"]
 
-# %% ../nbs/api/215_checkpoints.ipynb #05785d27
+# %% ../nbs/api/215_checkpoints.ipynb #fcca3a64
 def _write(learn: Any, path: Path, key: str, epoch_starts: list[list[Tensor]], device: torch.device) -> None:
     callbacks = to_device(_callback_state(learn), "cpu")
     own = [{"callbacks": callbacks, "random": _random_state(device), "epoch starts": epoch_starts}] * process_count()
@@ -104,7 +104,7 @@ def _write(learn: Any, path: Path, key: str, epoch_starts: list[list[Tensor]], d
         torch.save({"key": key, "own": own, **_shared_state(learn)}, buffer := io.BytesIO())
         write_atomically(path, buffer.getvalue(), 0o600)
 
-# %% ../nbs/api/215_checkpoints.ipynb #d307499a
+# %% ../nbs/api/215_checkpoints.ipynb #a162756c
 @dataclass
 class _RestOfEpoch:
     loader: Any
@@ -123,7 +123,7 @@ class _RestOfEpoch:
         self.on_arrival()
         yield from batches
 
-# %% ../nbs/api/215_checkpoints.ipynb #21706191
+# %% ../nbs/api/215_checkpoints.ipynb #5c474bbe
 class Checkpoint(Callback):
     "Keeps a fit's state at `path`, and resumes from the state `saved`."
 
@@ -170,7 +170,3 @@ class Checkpoint(Callback):
             start = time.monotonic()
             _write(self.learn, self.file, self.key, self.epoch_starts, self._device)
             self.last_time, self.cost = time.monotonic(), time.monotonic() - start
-
-    def after_fit(self) -> None:
-        if is_main_process():
-            self.file.unlink(missing_ok=True)

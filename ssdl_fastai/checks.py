@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MIN_TEST_PATIENTS', 'ScoredPool', 'audit_intake']
 
-# %% ../nbs/api/307_checks.ipynb #5ae18f6e
+# %% ../nbs/api/307_checks.ipynb #3b54f993
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -19,7 +19,7 @@ from .metrics import wilson_interval
 from .probes import Probe, run_probes
 from .sketches import is_blank, standardised
 
-# %% ../nbs/api/307_checks.ipynb #760f5997
+# %% ../nbs/api/307_checks.ipynb #88dfd9fc
 def _finding(check: str, severity: Severity, message: str, files: Iterable[object] = ()) -> Finding:
     return Finding(check, severity, message, tuple(dict.fromkeys(map(str, files))))
 
@@ -34,7 +34,7 @@ def _inputs(intake: Intake) -> Iterator[Finding]:
         message = "The usable labelled images are all of one class. Label images of at least one more."
         yield _finding("classes", "error", message, intake.labelled["file"])
 
-# %% ../nbs/api/307_checks.ipynb #90b6de74
+# %% ../nbs/api/307_checks.ipynb #4e0449c4
 _COPIES = {
     ("labelled", "test"): "They would test memory, not skill, so the test images are left out of the metrics. "
     "Remove them from the test set.",
@@ -44,6 +44,15 @@ _COPIES = {
     ("test", "unlabelled"): "Training on them would flatter the score, so they leave the pool. You may delete them.",
     ("unlabelled", "unlabelled"): "They stay, and so weigh more than other images. Remove the extra copies.",
 }
+
+
+def _copies_in(rows: pd.DataFrame, first: str, second: str) -> str:
+    groups = rows.assign(label=rows["label"].replace("", None)).groupby("picture")[["content", "label"]].nunique()
+    near, torn = (groups > 1).sum()
+    where = f"more than once in the {first}" if first == second else f"in both the {first} and the {second}"
+    kinds = f"{len(groups) - near} exactly, {near} resized or saved again"
+    kinds += f"; {torn} with two labels" if torn else ""
+    return f"{len(groups)} picture(s) occur {where} set ({kinds})."
 
 
 def _duplicates(images: pd.DataFrame) -> Iterator[Finding]:
@@ -58,22 +67,10 @@ def _duplicates(images: pd.DataFrame) -> Iterator[Finding]:
         by_picture = rows.groupby("picture")
         rows = rows[by_picture["role"].transform("size" if roles[0] == roles[1] else "nunique") > 1]
         if len(rows):
-            groups = (
-                rows.assign(label=rows["label"].replace("", None)).groupby("picture")[["content", "label"]].nunique()
-            )
-            where = (
-                f"more than once in the {roles[0]}"
-                if roles[0] == roles[1]
-                else "in both the {} and the {}".format(*roles)
-            )
-            near, torn = (groups > 1).sum()
-            kinds = f"{len(groups) - near} exactly, {near} resized or saved again" + f"; {torn} with two labels" * bool(
-                torn
-            )
-            message = f"{len(groups)} picture(s) occur {where} set ({kinds}). {advice}"
+            message = f"{_copies_in(rows, *roles)} {advice}"
             yield _finding("duplicates", "warning", message, rows["file"])
 
-# %% ../nbs/api/307_checks.ipynb #18a0dd75
+# %% ../nbs/api/307_checks.ipynb #05b448e6
 def _patients(images: pd.DataFrame) -> Iterator[Finding]:
     labelled, test = (images[images["role"] == role] for role in ("labelled", "test"))
     shared = set(labelled["patient"]) & set(test["patient"]) - {""}
@@ -92,7 +89,7 @@ def _patients(images: pd.DataFrame) -> Iterator[Finding]:
         files = [*left["file"], *test["file"][test["patient"].isin(left["patient"]) & (test["patient"] != "")]]
         yield _finding("patient_overlap", "warning", message, files)
 
-# %% ../nbs/api/307_checks.ipynb #55ed032b
+# %% ../nbs/api/307_checks.ipynb #1f17eaa2
 def _patient_ids(images: pd.DataFrame) -> Iterator[Finding]:
     used = images[images["excluded"] == ""]
     if not (tested := used["role"] == "test").any():
@@ -111,7 +108,7 @@ def _patient_ids(images: pd.DataFrame) -> Iterator[Finding]:
         )
         yield _finding("patient_ids", "warning", message, alike["file"])
 
-# %% ../nbs/api/307_checks.ipynb #997f8499
+# %% ../nbs/api/307_checks.ipynb #b8e2945f
 _PROBES = {
     "border": ("shortcut", "the outer border of each image"),
     "file": ("shortcut", "file properties (dimensions, size, format and colour mode)"),
@@ -119,11 +116,19 @@ _PROBES = {
 }
 
 
+def _strength(probe: Probe) -> str:
+    "Where a probe predicts the label, and how well."
+    name, auc = max(probe.by_set.items(), key=lambda pair: pair[1], default=("", 0.0))
+    if auc > probe.auc + 0.15:
+        return f"in the {name} set (AUC {auc:.2f} there"
+    return f"(AUC {probe.auc:.2f}"
+
+
 def _shortcuts(images: pd.DataFrame, probes: dict[str, Probe]) -> Iterator[Finding]:
     for name, probe in probes.items():
         if probe.alarm:
             message = (
-                f"A probe that sees only {_PROBES[name][1]} predicts the label (AUC {probe.auc:.2f}, where 0.5 is "
+                f"A probe that sees only {_PROBES[name][1]} predicts the label {_strength(probe)}, where 0.5 is "
                 f"chance; p = {probe.p:.3f}; {len(probe.rows)} images). The model may learn where or how an image was "
                 "made rather than what it shows, and the test score would not reveal it. Take every class from the "
                 "same sources, export them alike, and test on images from another hospital."
@@ -137,7 +142,7 @@ def _shortcuts(images: pd.DataFrame, probes: dict[str, Probe]) -> Iterator[Findi
         )
         yield _finding("probes", "info", message)
 
-# %% ../nbs/api/307_checks.ipynb #e56c5002
+# %% ../nbs/api/307_checks.ipynb #d13d8939
 def _odd_images(intake: Intake) -> Iterator[Finding]:
     values, rows, files = intake.sketches, intake.images["sketch"], intake.images["file"]
     chunks = np.array_split(values, len(values) // 1024 + 1)
@@ -155,12 +160,12 @@ def _odd_images(intake: Intake) -> Iterator[Finding]:
         )
         yield _finding("inverted", "warning", message, files[inverted])
 
-# %% ../nbs/api/307_checks.ipynb #c4bbcdd2
+# %% ../nbs/api/307_checks.ipynb #527a805a
 MIN_TEST_PATIENTS = 30
 
 
 def _test_size(intake: Intake) -> Iterator[Finding]:
-    test = intake.test[intake.test["excluded"] == ""]
+    test = intake.scored
     if intake.test.empty:
         message = (
             "There is no test set, so nothing can be said of accuracy. Set aside labelled images of other patients."
@@ -185,7 +190,7 @@ def _test_size(intake: Intake) -> Iterator[Finding]:
             )
             yield _finding("test_size", "warning", message, test["file"][test["label"].isin(few.index)])
 
-# %% ../nbs/api/307_checks.ipynb #fb7ed1a5
+# %% ../nbs/api/307_checks.ipynb #67c1a4fa
 class ScoredPool(Protocol):
     "What the audit reads of an `OODFilter` that has been applied to the pool."
 
@@ -213,7 +218,7 @@ def _pool_distance(ood: ScoredPool) -> Iterator[Finding]:
     )
     yield _finding("pool_distance", "warning" if many else "info", message, far)
 
-# %% ../nbs/api/307_checks.ipynb #629dc82d
+# %% ../nbs/api/307_checks.ipynb #87563615
 def audit_intake(intake: Intake, ood: ScoredPool | None = None) -> Audit:
     "Run every check. `ood` is a filter that has been applied to the intake's pool."
     images, findings = intake.images, list(_inputs(intake))

@@ -104,9 +104,8 @@ class Classifier(nn.Module):
     def cam_layer(self) -> nn.Module | None:
         "For Grad-CAM: in a transformer, a block late enough to see findings, with its features still ahead."
         backbone, share = self.backbone, 8 if self.recipe.route == "frozen" else 11
-        return (
-            backbone.network.blocks[len(backbone.network.blocks) * share // 12 - 1] if backbone.is_transformer else None
-        )
+        blocks = backbone.network.blocks if backbone.is_transformer else None
+        return None if blocks is None else blocks[len(blocks) * share // 12 - 1]
 
     def merge_maps(self, maps: Tensor) -> Tensor:
         "For Grad-CAM: flip the mirror's maps back, and average."
@@ -135,9 +134,8 @@ def describing(classifier: Classifier, pixels: Tensor) -> Iterator[list[Tensor]]
         classifier.noted = None
     found = torch.cat(noted)[: len(pixels)]
     if classifier.sentinel is not None:
-        found = torch.cat(
-            [found[:, : classifier.head.in_features], classifier.sentinel(pixels, classifier.prior.device)], 1
-        )
+        seen = classifier.sentinel(pixels, classifier.prior.device)
+        found = torch.cat([found[:, : classifier.head.in_features], seen], 1)
     noted[:] = [found]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['build_parser', 'main']
 
-# %% ../nbs/api/602_cli.ipynb #9389274c
+# %% ../nbs/api/602_cli.ipynb #4c27f1c7
 import gc
 import logging
 import os
@@ -21,7 +21,7 @@ from . import __version__, commands
 from .messages import InputError
 from .recipes import RECIPES
 
-# %% ../nbs/api/602_cli.ipynb #188af548
+# %% ../nbs/api/602_cli.ipynb #43c89f69
 _LABELLED = "a folder of class folders, or a spreadsheet with the columns file and label"
 _DEVICES, _PATTERN = "auto, cuda, mps or cpu", r"a regular expression whose group is the patient id in a file's name"
 
@@ -71,7 +71,7 @@ def _add(parsers: Any, action: Callable[[Namespace], None], summary: str, exampl
     command.set_defaults(action=action)
     return command
 
-# %% ../nbs/api/602_cli.ipynb #367ce383
+# %% ../nbs/api/602_cli.ipynb #4fe10112
 def _add_making(parsers: Any) -> None:
     command = _add(parsers, commands.demo_command, "run the whole flow on synthetic phantoms", "--out demo")
     command.add_argument("--out", metavar="RUN", help="by default a new temporary folder")
@@ -97,7 +97,7 @@ def _add_making(parsers: Any) -> None:
     _add_scheduler(command, "the runs")
     command.add_argument("--no-figures", action="store_true", help="write only the tables")
 
-# %% ../nbs/api/602_cli.ipynb #d2c25173
+# %% ../nbs/api/602_cli.ipynb #ce86ec29
 def _add_using(parsers: Any) -> None:
     example = "run new-images --prevalence pneumonia=0.05 --csv predictions.csv"
     _add_model(command := _add(parsers, commands.predict_command, "classify images", example))
@@ -122,7 +122,7 @@ def _add_using(parsers: Any) -> None:
     command.add_argument("--onnx", metavar="FILE", required=True, help="the file to write")
     command.add_argument("--overwrite", action="store_true", help="replace FILE")
 
-# %% ../nbs/api/602_cli.ipynb #24a2de2a
+# %% ../nbs/api/602_cli.ipynb #c5035ace
 def _add_images(parsers: Any) -> None:
     example = "labels.csv --unlabelled archive --test test.csv --json audit.json"
     _add_labelled(
@@ -168,7 +168,7 @@ def build_parser() -> ArgumentParser:
         add(parsers)
     return parser
 
-# %% ../nbs/api/602_cli.ipynb #82e70f00
+# %% ../nbs/api/602_cli.ipynb #f9569b12
 def main(argv: Sequence[str] | None = None) -> int:
     "Run a command, and return its exit status."
     args = build_parser().parse_args(argv)

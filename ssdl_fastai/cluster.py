@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['connect', 'embedding_needs', 'embed_pool']
 
-# %% ../nbs/api/408_cluster.ipynb #171fb12e
+# %% ../nbs/api/408_cluster.ipynb #03e0b003
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -16,15 +16,16 @@ from .backbones import BackboneSpec
 from .classifier import backbone_spec
 from .embeddings import embed, embedding_shelf
 from .fitting import filter_spec
+from .folders import find_images
 from .hardware import choose_device, uses_bfloat16
-from .images import UnreadableImage, find_images
-from .messages import InputError, notify, progress_bar, quiet
+from .images import UnreadableImage
+from .messages import InputError, Progress, notify, quiet
 from .pixels import Loaded, item_digest
 from .recipes import Recipe, get_recipe
 from .routes import embedded_views
 from .storage import PathLike
 
-# %% ../nbs/api/408_cluster.ipynb #d5a97815
+# %% ../nbs/api/408_cluster.ipynb #90d69df9
 def connect(scheduler: str) -> Any:
     "A Dask client, to use in a `with` block."
     try:
@@ -41,7 +42,7 @@ def connect(scheduler: str) -> Any:
         notify("The scheduler has no workers yet; waiting for some.")
     return client
 
-# %% ../nbs/api/408_cluster.ipynb #18ae204d
+# %% ../nbs/api/408_cluster.ipynb #c857a922
 _CHUNK = 64
 
 
@@ -54,7 +55,7 @@ def _embed_chunk(files: list[Path], spec: BackboneSpec, views: Sequence[str]) ->
 def _on_cluster(files: list[Path], spec: BackboneSpec, views: Sequence[str], device: str, scheduler: str) -> None:
     chosen = choose_device(device)
     shelf, precision = embedding_shelf(spec, chosen), "bfloat16" if uses_bfloat16(chosen, spec.precision) else "float32"
-    with connect(scheduler) as client, progress_bar("Embedding", len(files), "image") as bar:
+    with connect(scheduler) as client, Progress("Embedding", len(files), "image") as bar:
         from distributed import as_completed
 
         chunks = (files[start : start + _CHUNK] for start in range(0, len(files), _CHUNK))
@@ -72,7 +73,7 @@ def _on_cluster(files: list[Path], spec: BackboneSpec, views: Sequence[str], dev
             bar.update(len(digests) + len(loaded.errors))
             finishing.update(islice(jobs, 1))
 
-# %% ../nbs/api/408_cluster.ipynb #e1448bea
+# %% ../nbs/api/408_cluster.ipynb #79207ae4
 def embedding_needs(recipe: Recipe) -> dict[BackboneSpec, list[str]]:
     "The views that a recipe needs of each pool image, by backbone."
     needs = {filter_spec(recipe): ["identity"]} if recipe.filter != "none" else {}

@@ -6,7 +6,7 @@
 __all__ = ['demo_command', 'train_command', 'study_command', 'predict_command', 'explain_command', 'suggest_command',
            'export_command', 'audit_command', 'filter_command', 'embed_command', 'cache_command', 'data_command']
 
-# %% ../nbs/api/601_commands.ipynb #3a7b036d
+# %% ../nbs/api/601_commands.ipynb #1d9dd6b5
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 from .messages import InputError, notify, require
 from .recipes import Recipe, get_recipe
 
-# %% ../nbs/api/601_commands.ipynb #825ae0b1
+# %% ../nbs/api/601_commands.ipynb #43fb6998
 def _pairs(option: str, given: list[str]) -> dict[str, str]:
     for pair in given:
         require("=" in pair, option, "like NAME=VALUE", pair)
@@ -43,7 +43,7 @@ def _columns(args: Namespace) -> dict[str, str]:
     roles = ("file", "label", "patient", "source")
     return {role: name for role in roles if (name := getattr(args, f"{role}_column"))}
 
-# %% ../nbs/api/601_commands.ipynb #5cbc8d10
+# %% ../nbs/api/601_commands.ipynb #a1d8896c
 def _check_output(path: Path | None, *own_starts: bytes) -> None:
     if path is None or not path.exists():
         return
@@ -74,7 +74,7 @@ def _print_metrics(metrics: Any) -> None:
         interval = f"95% interval {row.low:.3f} to {row.high:.3f}"
         print(f"{row.metric:{width}}  {row.value:.3f}  ({interval}; {row.images:.0f} images)")
 
-# %% ../nbs/api/601_commands.ipynb #e4307d05
+# %% ../nbs/api/601_commands.ipynb #dc9e6fcc
 def demo_command(args: Namespace) -> None:
     recipe = _recipe(args)
     from ssdl_fastai.demonstration import demo
@@ -102,22 +102,18 @@ def train_command(args: Namespace) -> None:
 
 
 def study_command(args: Namespace) -> None:
-    from ssdl_fastai.comparisons import ARM, CONDITION, for_reading, to_markdown
+    from ssdl_fastai.comparisons import headline, to_markdown
     from ssdl_fastai.study import run_study
 
     found = run_study(args.study, args.out, args.data, args.workers, args.scheduler, not args.no_figures)
-    print(
-        to_markdown(
-            for_reading(found.summary()[[*CONDITION, *ARM, "runs", "balanced_accuracy", "balanced_accuracy_s"]])
-        )
-    )
+    print(to_markdown(headline(found.results)))
     notify(f"The results, tables and figures are in {args.out}.")
     if n_failed := (found.results["status"] != "ok").sum():
         raise InputError(
             f"{n_failed} run(s) failed; see the error column of results.csv. Run the study again to retry them."
         )
 
-# %% ../nbs/api/601_commands.ipynb #ed92004c
+# %% ../nbs/api/601_commands.ipynb #ca840118
 def predict_command(args: Namespace) -> None:
     _check_output(args.csv, *_TABLES)
     prevalence, sensitivity = _shares("--prevalence", args.prevalence), _shares("--sensitivity", args.sensitivity)
@@ -144,7 +140,7 @@ def export_command(args: Namespace) -> None:
 
     print(export_onnx(args.run, args.onnx, args.overwrite))
 
-# %% ../nbs/api/601_commands.ipynb #c9129166
+# %% ../nbs/api/601_commands.ipynb #a005127c
 def audit_command(args: Namespace) -> None:
     recipe = _recipe(args)
     _check_output(args.json, b'{"findings":')

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['CONDITION', 'ARM', 'SCORES', 'finished', 'summarise', 'plus_minus', 'mean_table', 'holm', 'wilcoxon_p',
-           'paired_gains', 'for_reading', 'to_markdown', 'to_latex']
+           'paired_gains', 'for_reading', 'headline', 'to_markdown', 'to_latex']
 
-# %% ../nbs/api/303_comparisons.ipynb #bb37a5bd
+# %% ../nbs/api/303_comparisons.ipynb #08ae8fd9
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-# %% ../nbs/api/303_comparisons.ipynb #bc65643d
+# %% ../nbs/api/303_comparisons.ipynb #63c47d71
 CONDITION, ARM = ["task", "labels", "mix", "contamination"], ["recipe", "method", "filter"]
 SCORES = [
     "accuracy",
@@ -55,7 +55,7 @@ def mean_table(
     cells["text"] = plus_minus(cells["mean"], cells["std"])
     return cells.pivot_table("text", list(rows), list(columns), aggfunc="first", fill_value="", sort=False)
 
-# %% ../nbs/api/303_comparisons.ipynb #d8ff91ef
+# %% ../nbs/api/303_comparisons.ipynb #8639a5c9
 def holm(p_values: Any) -> np.ndarray:
     "Holm's step-down adjustment."
     p = np.asarray(p_values, dtype=float)
@@ -100,7 +100,7 @@ def paired_gains(results: pd.DataFrame, score: str = "balanced_accuracy") -> pd.
     )
     return table.assign(p_holm=table.groupby(CONDITION)["p"].transform(holm))
 
-# %% ../nbs/api/303_comparisons.ipynb #76520a28
+# %% ../nbs/api/303_comparisons.ipynb #ca60e55b
 def for_reading(table: pd.DataFrame) -> pd.DataFrame:
     "A summary or a table of gains, with each mean and its spread in one cell."
     text = table.copy()
@@ -109,6 +109,11 @@ def for_reading(table: pd.DataFrame) -> pd.DataFrame:
     for name in text.select_dtypes(float):
         text[name] = text[name].map("{:.3g}".format)
     return text.astype(str).rename(columns=lambda name: name.replace("_", " "))
+
+
+def headline(results: pd.DataFrame) -> pd.DataFrame:
+    "Balanced accuracy by condition and arm, as text."
+    return for_reading(summarise(results)[[*CONDITION, *ARM, "runs", "balanced_accuracy", "balanced_accuracy_s"]])
 
 
 def to_markdown(text: pd.DataFrame) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DecisionRule']
 
-# %% ../nbs/api/410_decisions.ipynb #db7ab4bb
+# %% ../nbs/api/410_decisions.ipynb #975995a3
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,7 +15,7 @@ from .classifier import Classifier
 from .messages import InputError, require, require_known
 from .spreadsheets import spelling_key
 
-# %% ../nbs/api/410_decisions.ipynb #b67151c9
+# %% ../nbs/api/410_decisions.ipynb #3e979ac3
 def _by_number(shares: Mapping[str, float], classes: list[str], what: str) -> dict[int, float]:
     require(isinstance(shares, Mapping), what, f"given by class, like {{'{classes[-1]}': 0.1}}", shares)
     keys = list(map(spelling_key, classes))
@@ -35,7 +35,7 @@ def _full_prior(assumed: np.ndarray, named: dict[int, float]) -> np.ndarray:
     prior[list(named)] = list(named.values())
     return prior
 
-# %% ../nbs/api/410_decisions.ipynb #44b74cf9
+# %% ../nbs/api/410_decisions.ipynb #fb4bdd4b
 class DecisionRule:
     "Turns a classifier's probabilities into those to report, and into class numbers."
 
@@ -64,7 +64,7 @@ class DecisionRule:
             votes[:, number] = np.where(log_odds(probabilities)[:, number] >= threshold, 2, -1)
         return reported, votes.argmax(1)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         shares = ", ".join(f"{100 * share:.3g}% {name}" for name, share in zip(self.classes, self.prior, strict=True))
         text = f"The probabilities assume {shares}" + ("." if self.is_calibrated else ", and are not calibrated.")
         return text + " The sensitivity is an estimate: check it on test images." * bool(self.thresholds)

@@ -19,11 +19,11 @@ from matplotlib.figure import Figure
 
 from .classifier import Classifier, describing, judge
 from .decisions import DecisionRule
-from .gradcam import find_layer, grad_cam
+from .folders import require_images
+from .gradcam import class_number, find_layer, grad_cam
 from .images import read_image
-from .messages import require_known
 from .overlays import overlay, side_by_side
-from .prediction import as_classifier, prediction_table, readable_batches, require_images
+from .prediction import as_classifier, prediction_table, readable_batches
 from .storage import PathLike, write_atomically
 
 # %% ../nbs/api/418_explanation.ipynb #acb47493
@@ -37,9 +37,7 @@ class _Explained(NamedTuple):
 
 def _explained(classifier: Classifier, files: Sequence[Path], target: str | None) -> Iterator[_Explained]:
     "One result for each readable file. An unfamiliar image is captioned as such, and not with a class."
-    if target is not None:
-        require_known(target, classifier.classes, "class")
-    number = None if target is None else classifier.classes.index(target)
+    number = class_number(target, classifier.classes)
     layer = find_layer(classifier, torch.zeros(1, 3, *[classifier.recipe.size] * 2, device=classifier.prior.device))
     for rows, pixels in readable_batches(classifier, files, "Explaining"):
         with describing(classifier, pixels) as noted:
@@ -78,11 +76,8 @@ def explain(
     for one in _explained(classifier, files, target):
         overlay(read_image(files[one.row]), one.heat, one.caption).save(buffer := io.BytesIO(), "PNG", compress_level=1)
         write_atomically(paths[one.row], buffer.getvalue())
-        probabilities[one.row], unfamiliar[one.row], written[one.row] = (
-            one.probabilities,
-            one.unfamiliar,
-            str(paths[one.row]),
-        )
+        probabilities[one.row], unfamiliar[one.row] = one.probabilities, one.unfamiliar
+        written[one.row] = str(paths[one.row])
     return prediction_table(DecisionRule(classifier), files, probabilities, unfamiliar).assign(overlay=written)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unwrapped', 'shard', 'Feed']
 
-# %% ../nbs/api/205_feed.ipynb #765038f2
+# %% ../nbs/api/205_feed.ipynb #ed0ffabf
 from math import ceil
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from .batches import batch_size, endless, index_stream, loader_like, pool_dataset, take_batches
 from .messages import InputError, notify, require
 
-# %% ../nbs/api/205_feed.ipynb #430eb6e4
+# %% ../nbs/api/205_feed.ipynb #3c5b31da
 def unwrapped(loader: Any) -> tuple[Any, int, int]:
     "The loader inside a `DistributedDL`, this process's rank and the number of processes; or `loader`, 0 and 1."
     is_wrapped = {"dl", "rank", "world_size"} <= vars(loader).keys()  # importing its class would import accelerate
@@ -27,7 +27,7 @@ def shard(n_items: int, rank: int, n_processes: int) -> range:
     "The positions of one process's items. With fewer items than processes, some must share."
     return range(rank % max(n_items, 1), n_items, n_processes)
 
-# %% ../nbs/api/205_feed.ipynb #fc8fea8a
+# %% ../nbs/api/205_feed.ipynb #72ab8241
 class Feed:
     "Labelled batches and K views of pool batches, for one fit."
 

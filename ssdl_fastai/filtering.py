@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['filter_pool', 'save_filter_plots']
 
-# %% ../nbs/api/416_filtering.ipynb #b14b6bf6
+# %% ../nbs/api/416_filtering.ipynb #a2469488
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from .fitting import make_filter
+from .folders import require_images
 from .intake import gather
 from .ood import OODFilter
-from .prediction import require_images
 from .recipes import Recipe, get_recipe
 from .storage import PathLike
 from .tables import LabelSource
 
-# %% ../nbs/api/416_filtering.ipynb #bf754479
+# %% ../nbs/api/416_filtering.ipynb #323c7b69
 def filter_pool(
     labelled: LabelSource,
     unlabelled: PathLike | Iterable[PathLike],

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FineTuneRoute']
 
-# %% ../nbs/api/405_finetune_route.ipynb #a999b3d5
+# %% ../nbs/api/405_finetune_route.ipynb #8a457d4e
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from .pixels import Loaded, load_pixels
 from .recipes import Recipe
 from .rows import AugmentedPixels
 
-# %% ../nbs/api/405_finetune_route.ipynb #86ba8db2
+# %% ../nbs/api/405_finetune_route.ipynb #382dd2a6
 class FineTuneRoute:
     "Trains the whole network on pixels, decoded once and augmented a batch at a time."
 
@@ -32,9 +32,8 @@ class FineTuneRoute:
 
     def prepare(self, labelled: Tensor, labels: Tensor, pool: Tensor) -> tuple[nn.Module, AugmentedPixels]:
         pixels = torch.cat([labelled, pool.to(labelled.dtype)])
-        return nn.Sequential(self.model.backbone, self.model.head), AugmentedPixels(
-            pixels, self.recipe.augment, self.device
-        )
+        serve = AugmentedPixels(pixels, self.recipe.augment, self.device)
+        return nn.Sequential(self.model.backbone, self.model.head), serve
 
     def probabilities(self, inputs: Tensor) -> Tensor:
         return self.model.probabilities(inputs)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['filter_spec', 'make_filter', 'make_route', 'steps_per_epoch', 'Fit', 'fit']
 
-# %% ../nbs/api/407_fitting.ipynb #e1f2d1e8
+# %% ../nbs/api/407_fitting.ipynb #70a0c4cc
 from collections.abc import Sequence
 from dataclasses import dataclass
+from html import escape
 from math import ceil
 from pathlib import Path
 from random import Random
@@ -27,8 +28,9 @@ from .presets import ALL_METHODS, DEFAULT_BACKBONE
 from .processes import process_count
 from .recipes import Recipe
 from .routes import Route
+from .tables import class_numbers
 
-# %% ../nbs/api/407_fitting.ipynb #3e037d35
+# %% ../nbs/api/407_fitting.ipynb #de8b8548
 def filter_spec(recipe: Recipe) -> BackboneSpec:
     "The backbone whose features the recipe's filter reads."
     own_by_default = recipe.route == "frozen" or recipe.weights != "pretrained"
@@ -43,7 +45,7 @@ def make_filter(recipe: Recipe, labelled: pd.DataFrame) -> OODFilter:
     options = {"labels": labelled["label"].tolist(), "backbone": filter_spec(recipe), "device": recipe.device}
     return OODFilter.named(recipe.filter, labelled["file"].tolist(), **options)
 
-# %% ../nbs/api/407_fitting.ipynb #23fb10ca
+# %% ../nbs/api/407_fitting.ipynb #a0935889
 def make_route(recipe: Recipe, classes: Sequence[str]) -> Route:
     "The route that `recipe` asks for."
     return FrozenRoute(recipe, classes) if recipe.route == "frozen" else FineTuneRoute(recipe, classes)
@@ -53,11 +55,11 @@ def steps_per_epoch(recipe: Recipe, n_labelled: int, n_pool: int) -> int:
     "The recipe's own number, or one pass over the unfiltered pool."
     return recipe.steps_per_epoch or ceil(max(n_labelled, n_pool) / recipe.batch_size)
 
-# %% ../nbs/api/407_fitting.ipynb #e9949a81
+# %% ../nbs/api/407_fitting.ipynb #9fa17669
 _SAMPLE = 5000  # pool images from which the frozen route estimates its classes
 
 
-@dataclass
+@dataclass(repr=False)
 class Fit:
     "A finished training run."
 
@@ -70,12 +72,19 @@ class Fit:
     ood: OODFilter | None
     watched: np.ndarray  # (epochs, watched images, classes)
 
+    def __repr__(self) -> str:
+        return f"Fit({', '.join(self.classes)}; {self.learner.train_iter} steps, {len(self.pool)} unlabelled images)"
+
+    def _repr_html_(self) -> str:
+        table = self.history.rename_axis("epoch").to_html(border=0, max_rows=20, float_format="{:.3f}".format)
+        return f"<p><b>{escape(repr(self))}</b></p>{table}"
+
 
 def _sampled(pool: list[Path], recipe: Recipe, steps: int, seed: int) -> list[Path]:
     enough = max(_SAMPLE, recipe.epochs * steps * recipe.batch_size * process_count())
     return pool if len(pool) <= enough else Random(seed).sample(pool, enough)
 
-
+# %% ../nbs/api/407_fitting.ipynb #35708406
 def fit(
     labelled: pd.DataFrame,
     pool: Sequence[Path],
@@ -87,7 +96,7 @@ def fit(
     "Filter the `pool`, then train on it and on the `labelled` table."
     classes = sorted(set(labelled["label"]))
     require(len(classes) > 1, "The labelled classes", "two or more", classes)
-    labels = torch.tensor([classes.index(label) for label in labelled["label"]])
+    labels = torch.from_numpy(class_numbers(classes, labelled))
     route, steps = make_route(recipe, classes), steps_per_epoch(recipe, len(labelled), len(pool))
     inputs = route.load(labelled["file"].tolist()).whole("labelled")
     uses_pool = ALL_METHODS[recipe.method].uses_pool

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Strong', 'PseudoLabelling', 'FixMatch', 'AdaptiveTrust']
 
-# %% ../nbs/api/211_fixmatch.ipynb #fa61b10f
+# %% ../nbs/api/211_fixmatch.ipynb #2cb1f111
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +19,7 @@ from .presets import CONFIDENCE, PSEUDO_WEIGHT
 from .semi_supervised import SemiSupervised, Terms
 from .strong import apply_strong, strong_view
 
-# %% ../nbs/api/211_fixmatch.ipynb #053065d7
+# %% ../nbs/api/211_fixmatch.ipynb #373c979d
 Strong = Callable[[Tensor], Tensor] | list[Any]
 
 
@@ -60,7 +60,7 @@ class PseudoLabelling(SemiSupervised):
         unlabelled = pseudo_label_loss(strong, pseudo_labels, trust, weights)
         return Terms(labelled, unlabelled, pseudo_labels, (trust.mean(),), self.penalty(strong, trust))
 
-# %% ../nbs/api/211_fixmatch.ipynb #94a2b35f
+# %% ../nbs/api/211_fixmatch.ipynb #d36f7a47
 class FixMatch(PseudoLabelling):
     "FixMatch under a cross-entropy loss, and FixMatch+PBC under `PBCLoss`."
 
@@ -81,7 +81,7 @@ class FixMatch(PseudoLabelling):
     def trust(self, probabilities: Tensor) -> Tensor:
         return (probabilities.amax(1) >= self.confidence).float()
 
-# %% ../nbs/api/211_fixmatch.ipynb #00ce6638
+# %% ../nbs/api/211_fixmatch.ipynb #7f1eee87
 class AdaptiveTrust(PseudoLabelling):
     "Pseudo-labelling whose rule depends on moving `averages`."
 

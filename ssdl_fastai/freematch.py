@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_thresholds', 'fairness_loss', 'FreeMatch']
 
-# %% ../nbs/api/212_freematch.ipynb #91b8f6f2
+# %% ../nbs/api/212_freematch.ipynb #3ec0e07f
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from .messages import require
 from .presets import PSEUDO_WEIGHT
 from .strong import strong_view
 
-# %% ../nbs/api/212_freematch.ipynb #f12e8629
+# %% ../nbs/api/212_freematch.ipynb #1fd265c0
 def class_thresholds(confidence: Tensor, mean_probabilities: Tensor) -> Tensor:
     "The threshold of each class."
     return confidence * mean_probabilities / mean_probabilities.max()
 
-# %% ../nbs/api/212_freematch.ipynb #18ef74f0
+# %% ../nbs/api/212_freematch.ipynb #98a5da8e
 def _hard(probabilities: Tensor) -> Tensor:
     return F.one_hot(probabilities.argmax(1), probabilities.shape[1]).to(probabilities)
 
@@ -38,7 +38,7 @@ def fairness_loss(strong_logits: Tensor, trust: Tensor, mean_probabilities: Tens
     batch = _per_label((trust[:, None] * probabilities).sum(0), (trust[:, None] * _hard(probabilities)).sum(0))
     return trust.amax() * (_per_label(mean_probabilities, histogram) * (batch + 1e-12).log()).sum()
 
-# %% ../nbs/api/212_freematch.ipynb #d3aa6312
+# %% ../nbs/api/212_freematch.ipynb #3a4d27f0
 class FreeMatch(AdaptiveTrust):
     "FreeMatch under a cross-entropy loss, and FreeMatch+PBC under `PBCLoss`."
 

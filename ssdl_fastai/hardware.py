@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['choose_device', 'uses_bfloat16', 'uses_float16', 'autocast', 'memory_format', 'reusing_memory', 'seeded']
 
-# %% ../nbs/api/004_hardware.ipynb #a38900c6
+# %% ../nbs/api/004_hardware.ipynb #1d3d2f57
 import ctypes
 import os
 import platform
 import random
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -18,19 +19,21 @@ import torch
 
 from .messages import InputError
 
-# %% ../nbs/api/004_hardware.ipynb #90cd943e
+# %% ../nbs/api/004_hardware.ipynb #5ae19bb5
 def choose_device(name: str = "auto") -> torch.device:
     "CUDA if there is one, then MPS, then the CPU; or the device with this `name`. Each process gets its own card."
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         name = next(kind for kind, present in available.items() if present)
-    if not available.get(name.partition(":")[0]):
+    kind, _, number = name.partition(":")
+    count = torch.cuda.device_count() if kind == "cuda" else 1
+    if not (re.fullmatch(r"[a-z]+(:(0|[1-9][0-9]*))?", name) and available.get(kind) and int(number or 0) < count):
         raise InputError(f"The device '{name}' is not available here. Use 'auto' or 'cpu'.")
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     return torch.device(name)
 
-# %% ../nbs/api/004_hardware.ipynb #c4d88f8d
+# %% ../nbs/api/004_hardware.ipynb #c581c03d
 def uses_bfloat16(device: torch.device, precision: str = "auto") -> bool:
     "Whether to compute in bfloat16: under 'auto', only where the hardware has it natively."
     if precision != "auto":
@@ -56,7 +59,7 @@ def memory_format(device: torch.device) -> torch.memory_format:
     "Channels-last, except on MPS, whose kernels do not gain from it."
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
-# %% ../nbs/api/004_hardware.ipynb #cb2f982d
+# %% ../nbs/api/004_hardware.ipynb #db139485
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
@@ -76,7 +79,7 @@ def reusing_memory() -> Iterator[None]:
             libc.mallopt(setting, value)
         libc.malloc_trim(0)
 
-# %% ../nbs/api/004_hardware.ipynb #9e67162e
+# %% ../nbs/api/004_hardware.ipynb #63c8d0fb
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     "Make the block repeatable, then give the caller's random state back."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['method_callback', 'build_learner', 'Trained', 'train_learner']
 
-# %% ../nbs/api/406_learners.ipynb #a4c5f7e6
+# %% ../nbs/api/406_learners.ipynb #7feb7135
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -28,7 +28,7 @@ from .fixmatch import FixMatch
 from .freematch import FreeMatch
 from .hardware import reusing_memory, seeded, uses_float16
 from .losses import PBCLoss
-from .messages import InputError, progress_bar, quiet
+from .messages import InputError, Progress, quiet
 from .mixmatch import MixMatch
 from .presets import ALL_METHODS
 from .processes import only_main_speaks, process_count, process_rank
@@ -38,7 +38,7 @@ from .rows import row_loaders
 from .semi_supervised import SemiSupervised
 from .softmatch import SoftMatch
 
-# %% ../nbs/api/406_learners.ipynb #4e7e2eb5
+# %% ../nbs/api/406_learners.ipynb #88bbdcfb
 def method_callback(recipe: Recipe, pool: Any, steps: int) -> SemiSupervised:
     "The callback of the recipe's method."
     algorithm = ALL_METHODS[recipe.method].algorithm
@@ -52,7 +52,7 @@ def method_callback(recipe: Recipe, pool: Any, steps: int) -> SemiSupervised:
     }
     return makers[algorithm](pool, gamma=recipe.pseudo_weight, steps=steps, ema=recipe.ema)
 
-# %% ../nbs/api/406_learners.ipynb #c580f390
+# %% ../nbs/api/406_learners.ipynb #596cbb35
 def _optimizer(recipe: Recipe) -> Any:
     if recipe.optimizer == "sgd":
         return partial(OptimWrapper, opt=torch.optim.SGD, momentum=0.9)
@@ -82,25 +82,25 @@ def build_learner(route: Route, recipe: Recipe, labelled: Tensor, labels: Tensor
     loss = PBCLoss(counts if method.weighted else torch.ones_like(counts))
     return Learner(dls, model, loss, _optimizer(recipe), cbs=callbacks, default_cbs=False)
 
-# %% ../nbs/api/406_learners.ipynb #1de5c0e3
+# %% ../nbs/api/406_learners.ipynb #c5186e07
 class _Monitor(Callback):
     order, resumed = 60, ("predictions",)
 
-    def __init__(self, route: Route, watched: Tensor | None, bar: Any) -> None:
+    def __init__(self, route: Route, watched: Tensor | None, bar: Progress) -> None:
         self.route, self.watched, self.bar = route, watched, bar
         self.predictions: list[Tensor] = []
 
     def after_batch(self) -> None:
         if not self.loss.isfinite():
             raise InputError("The loss is no longer finite. Lower the learning rate (lr).")
-        self.bar.update(self.train_iter - self.bar.n)
+        self.bar.update(self.train_iter - self.bar.done)
 
     def before_validate(self) -> None:
         if self.watched is not None:
             self.predictions.append(self.route.probabilities(self.watched))
         raise CancelValidException  # there is no validation set
 
-# %% ../nbs/api/406_learners.ipynb #bc8390b0
+# %% ../nbs/api/406_learners.ipynb #20fd7d81
 def _checkpoint(path: Path, learner: Any, recipe: Recipe, settings: list[Any], inputs: list[Tensor]) -> Checkpoint:
     described = [__version__, asdict(recipe), list(learner.dls.vocab), learner.dls.device.type, process_count()]
     key = fit_key([*described, *settings], [*learner.model.state_dict().values(), *inputs])
@@ -114,7 +114,7 @@ class Trained(NamedTuple):
     history: pd.DataFrame  # the Recorder's table, one row an epoch
     watched: np.ndarray  # (epochs, watched images, classes)
 
-# %% ../nbs/api/406_learners.ipynb #52a91b1c
+# %% ../nbs/api/406_learners.ipynb #2e9577c4
 def train_learner(
     route: Route,
     recipe: Recipe,
@@ -136,7 +136,7 @@ def train_learner(
             if checkpoint is not None and is_long:
                 inputs = [labelled, labels, pool, *([] if watched is None else [watched])]
                 callbacks.append(_checkpoint(checkpoint, learner, recipe, [seed, steps], inputs))
-            with progress_bar("Training", recipe.epochs * steps, "step") as bar, quiet(), learner.no_logging():
+            with Progress("Training", recipe.epochs * steps, "step") as bar, quiet(), learner.no_logging():
                 monitor = _Monitor(route, watched, bar)
                 learner.fit_one_cycle(recipe.epochs, recipe.lr, wd=recipe.weight_decay, cbs=[monitor, *callbacks])
     history = pd.DataFrame(map(list, learner.recorder.values), columns=list(learner.recorder.metric_names[1:]))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_weights', 'mixmatch_losses', 'labelled_loss', 'pseudo_label_loss', 'PBCLoss', 'weights_of_loss']
 
-# %% ../nbs/api/201_losses.ipynb #c835ac2c
+# %% ../nbs/api/201_losses.ipynb #25245220
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .messages import InputError, require
 
-# %% ../nbs/api/201_losses.ipynb #05eecbd7
+# %% ../nbs/api/201_losses.ipynb #ae13ee98
 def class_weights(class_counts: Sequence[float] | Tensor) -> Tensor:
     "The weights $c$: inverse counts that sum to one."
     counts = torch.as_tensor(class_counts, dtype=torch.float32)
@@ -25,7 +25,7 @@ def class_weights(class_counts: Sequence[float] | Tensor) -> Tensor:
     require(valid, "class_counts", "a positive number for each of two or more classes", counts.tolist())
     return (1 / counts) / (1 / counts).sum()
 
-# %% ../nbs/api/201_losses.ipynb #c02e31cc
+# %% ../nbs/api/201_losses.ipynb #1658d37e
 def _weighted_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     "Each row's weighted loss, and its weight. `targets` are class numbers or probabilities."
     row_weights = weights[targets.argmax(1) if targets.ndim == 2 else targets]
@@ -39,7 +39,7 @@ def mixmatch_losses(logits: Tensor, targets: Tensor, n_labelled: int, weights: T
     errors = len(weights) * weights[guesses.argmax(1), None] * (logits[n_labelled:].softmax(1) - guesses)
     return losses.sum() / row_weights.sum(), errors.square().sum() / max(errors.numel(), 1)
 
-# %% ../nbs/api/201_losses.ipynb #d2c7ea2c
+# %% ../nbs/api/201_losses.ipynb #f788ac84
 def labelled_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     "$L_l$ alone."
     losses, row_weights = _weighted_cross_entropy(logits, targets, weights)
@@ -50,7 +50,7 @@ def pseudo_label_loss(logits: Tensor, pseudo_labels: Tensor, trust: Tensor, weig
     "$L_u$ for hard `pseudo_labels`, each with its `trust`."
     return (len(weights) * trust * _weighted_cross_entropy(logits, pseudo_labels, weights)[0]).mean()
 
-# %% ../nbs/api/201_losses.ipynb #ec27707d
+# %% ../nbs/api/201_losses.ipynb #84365d75
 def _class_counts(train: Any) -> Tensor:
     dataset, vocab = train.dataset, getattr(train, "vocab", ())
     labels = dataset.tls[-1] if isinstance(dataset, Datasets) else (dataset[i][-1] for i in range(len(dataset)))
@@ -61,7 +61,7 @@ def _class_counts(train: Any) -> Tensor:
         raise InputError("The training set has only one class. Split it by class, or not at all.")
     return counts
 
-# %% ../nbs/api/201_losses.ipynb #774dc27b
+# %% ../nbs/api/201_losses.ipynb #7336e65b
 class PBCLoss(nn.Module):
     "Cross-entropy in which every class counts equally, however few its labels."
 
@@ -101,7 +101,7 @@ class PBCLoss(nn.Module):
     def extra_repr(self) -> str:
         return f"weights=[{', '.join(f'{weight:.3g}' for weight in self.weight.tolist())}]"
 
-# %% ../nbs/api/201_losses.ipynb #e5322084
+# %% ../nbs/api/201_losses.ipynb #2bf6a13e
 def weights_of_loss(loss: Any) -> Tensor | None:
     "The class weights of a cross-entropy loss, summing to one, or None if it has none."
     inner = loss.func if isinstance(loss, CrossEntropyLossFlat) else loss

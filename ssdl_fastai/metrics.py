@@ -6,8 +6,7 @@
 __all__ = ['confusion_counts', 'point_metrics', 'wilson_interval', 'auc_interval', 'metrics_with_intervals', 'paired_gain',
            'reliability', 'expected_calibration_error']
 
-# %% ../nbs/api/301_metrics.ipynb #430563c3
-from collections import Counter
+# %% ../nbs/api/301_metrics.ipynb #88898557
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ import pandas as pd
 from scipy import optimize, stats
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
-# %% ../nbs/api/301_metrics.ipynb #ee32a8c6
+# %% ../nbs/api/301_metrics.ipynb #086badf8
 _Z = float(stats.norm.ppf(0.975))
 
 
@@ -48,9 +47,15 @@ def point_metrics(truth: np.ndarray, probabilities: np.ndarray, positive: int) -
         "tn": int(counts.sum() - actual[positive] - called[positive] + hits[positive]),
     }
 
-# %% ../nbs/api/301_metrics.ipynb #3654996f
+# %% ../nbs/api/301_metrics.ipynb #111f9a9b
+def _patient_numbers(patients: Sequence[str] | None, n_images: int) -> np.ndarray:
+    "A number for each image's patient. An image with no id is a patient of its own."
+    ids = [name or row for row, name in enumerate([""] * n_images if patients is None else patients)]
+    return pd.factorize(np.array(ids, dtype=object))[0]
+
+
 def _effective_size(patients: np.ndarray) -> float:
-    sizes = np.array(list(Counter(patient or row for row, patient in enumerate(patients)).values()))
+    sizes = np.bincount(patients)
     return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
@@ -68,16 +73,15 @@ def auc_interval(auc: float, n_positive: float, n_negative: float) -> tuple[floa
         return abs(auc - true) - _Z * np.sqrt(true * (1 - true) * shape / (n_positive * n_negative))
 
     inside = float(np.clip(auc, 1e-9, 1 - 1e-9))
-    return optimize.brentq(surprise, 0, inside) if auc > 0 else 0.0, optimize.brentq(
-        surprise, inside, 1
-    ) if auc < 1 else 1.0
+    low = optimize.brentq(surprise, 0, inside) if auc > 0 else 0.0
+    return low, optimize.brentq(surprise, inside, 1) if auc < 1 else 1.0
 
-
+# %% ../nbs/api/301_metrics.ipynb #e7c42ab3
 def metrics_with_intervals(
     truth: np.ndarray, probabilities: np.ndarray, classes: Sequence[str], patients: Sequence[str] | None = None
 ) -> pd.DataFrame:
     "Balanced accuracy, each class's recall and the AUC, with 95% intervals. Classes with no test image are left out."
-    ids = np.array([""] * len(truth) if patients is None else patients, dtype=object)
+    ids = _patient_numbers(patients, len(truth))
     recalls, aucs = {}, []
     for label in np.unique(truth):
         members = truth == label
@@ -96,13 +100,12 @@ def metrics_with_intervals(
         [(name, *row) for name, row in rows.items()], columns=["metric", "value", "low", "high", "images"]
     )
 
-# %% ../nbs/api/301_metrics.ipynb #991664b7
+# %% ../nbs/api/301_metrics.ipynb #432dc1e5
 def paired_gain(
     truth: np.ndarray, probabilities: np.ndarray, baseline: np.ndarray, patients: Sequence[str] | None = None
 ) -> tuple[float, float, float]:
     "The gain in balanced accuracy over the `baseline` probabilities for the same images, and its 95% interval."
-    ids = np.array([""] * len(truth) if patients is None else patients, dtype=object)
-    patient, names = pd.factorize(np.array([name or row for row, name in enumerate(ids)], dtype=object))
+    ids = _patient_numbers(patients, len(truth))
     change = (probabilities.argmax(1) == truth).astype(float) - (baseline.argmax(1) == truth)
     labels, residuals = np.unique(truth), np.zeros(len(truth))
     imagined, gains, centres, imagined_variance = min(1, 2 / len(labels)), [], [], 0.0
@@ -113,11 +116,11 @@ def paired_gain(
         centres.append(gains[-1] * n / (n + 2 * imagined))
         residuals[members] = (change[members] - centres[-1]) / members.sum() * n / (n + 2 * imagined)
         imagined_variance += 2 * imagined * (1 + centres[-1] ** 2) / (n + 2 * imagined) ** 2
-    error = np.sqrt(np.square(np.bincount(patient, residuals)).sum() + imagined_variance) / len(labels)
-    half, centre, gain = stats.t.ppf(0.975, max(1, len(names) - 1)) * error, np.mean(centres), float(np.mean(gains))
+    error = np.sqrt(np.square(np.bincount(ids, residuals)).sum() + imagined_variance) / len(labels)
+    half, centre, gain = stats.t.ppf(0.975, max(1, ids.max())) * error, np.mean(centres), float(np.mean(gains))
     return gain, float(np.clip(centre - half, -1, gain)), float(np.clip(centre + half, gain, 1))
 
-# %% ../nbs/api/301_metrics.ipynb #cd1acf09
+# %% ../nbs/api/301_metrics.ipynb #7b7ffd09
 def reliability(
     truth: np.ndarray, probabilities: np.ndarray, bins: int = 10, weights: np.ndarray | None = None
 ) -> pd.DataFrame:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MixMatchLog', 'sharpen', 'guess_labels', 'mix_up', 'MixMatch']
 
-# %% ../nbs/api/210_mixmatch.ipynb #feea205a
+# %% ../nbs/api/210_mixmatch.ipynb #236793c7
 import warnings
 from contextlib import nullcontext
 from typing import Any
@@ -23,12 +23,12 @@ from .pool_log import PoolLog
 from .presets import ALPHA, GAMMA, TEMPERATURE, VIEWS_PER_ITEM
 from .semi_supervised import SemiSupervised, Terms
 
-# %% ../nbs/api/210_mixmatch.ipynb #daeeea97
+# %% ../nbs/api/210_mixmatch.ipynb #62a1e47d
 def sharpen(probabilities: Tensor, temperature: float) -> Tensor:
     "Lower the entropy of each row."
     return (probabilities.log() / temperature).softmax(-1)
 
-# %% ../nbs/api/210_mixmatch.ipynb #7d4d27ed
+# %% ../nbs/api/210_mixmatch.ipynb #51cb9548
 @torch.no_grad()
 def guess_labels(model: nn.Module, views: list[Tensor], temperature: float) -> Tensor:
     "Sharpened mean predictions `(batch, classes)` over K `views`, each `(batch, ...)`."
@@ -36,7 +36,7 @@ def guess_labels(model: nn.Module, views: list[Tensor], temperature: float) -> T
         probabilities = model(torch.cat(views)).float().softmax(1)
     return sharpen(probabilities.unflatten(0, (len(views), -1)).mean(0), temperature)
 
-# %% ../nbs/api/210_mixmatch.ipynb #10651aba
+# %% ../nbs/api/210_mixmatch.ipynb #9bb19756
 def mix_up(inputs: Tensor, targets: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     "Blend each row of `inputs` and `targets` with a random partner."
     draws = Beta(float(alpha), float(alpha), validate_args=False).sample((len(inputs),))
@@ -45,7 +45,7 @@ def mix_up(inputs: Tensor, targets: Tensor, alpha: float) -> tuple[Tensor, Tenso
     mixed = inputs.lerp(inputs[partners], share.to(inputs.dtype).view(-1, *[1] * (inputs.ndim - 1)))
     return mixed, targets.lerp(targets[partners], share[:, None])
 
-# %% ../nbs/api/210_mixmatch.ipynb #4ca5bb33
+# %% ../nbs/api/210_mixmatch.ipynb #0d833d4b
 class MixMatch(SemiSupervised):
     "MixMatch under a cross-entropy loss, and MixMatch+PBC under `PBCLoss`."
 

@@ -89,12 +89,11 @@ def _rebuilt(description: dict[str, Any], weights: dict[str, torch.Tensor]) -> C
         own = {name.removeprefix(_SENTINEL): weights.pop(name) for name in list(weights) if name.startswith(_SENTINEL)}
         post_sentinel(classifier, BackboneSpec(**spec | {"weights": "none"})).load_state_dict(own)
     classifier.load_state_dict(weights)
-    classifier.backbone.spec = replace(
-        classifier.backbone.spec, weights=description["recipe"]["weights"]
-    )  # for the cache
+    origin = description["recipe"]["weights"]  # the cache knows a backbone by where its weights came from
+    classifier.backbone.spec = replace(classifier.backbone.spec, weights=origin)
     return classifier
 
-
+# %% ../nbs/api/409_model_folder.ipynb #fb4887cf
 def load_model(run: PathLike, device: str = "auto") -> Classifier:
     "The classifier in a model folder, or in the run folder above it. Nothing is downloaded."
     folder = next((path for path in (Path(run), Path(run, "model")) if (path / "model.json").is_file()), None)

@@ -44,11 +44,11 @@ def _in_float32(classifier: Classifier) -> nn.Module:
     plain = Classifier(
         replace(classifier.recipe, precision="float32", weights="none", device="cpu"), classifier.classes
     )
-    plain.familiarity = deepcopy(classifier.familiarity)  # its width is the sentinel's, if there is one
+    plain.familiarity = deepcopy(classifier.familiarity).cpu()  # its width is the sentinel's, if there is one
     plain.load_state_dict(classifier.state_dict())
     return nn.Sequential(plain, nn.Softmax(1)).eval()
 
-# %% ../nbs/api/420_onnx_export.ipynb #ff4c5686
+# %% ../nbs/api/420_onnx_export.ipynb #0f5415fa
 def export_onnx(run: PathLike | Classifier, path: PathLike, overwrite: bool = False) -> Path:
     "Write the model in `run` as one ONNX file."
     if not (find_spec("onnx") and find_spec("onnxscript")):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Score', 'Mahalanobis', 'ShrunkMahalanobis', 'safe_log', 'Part', 'WorstOfParts']
 
-# %% ../nbs/api/216_ood_scores.ipynb #2eea5e18
+# %% ../nbs/api/216_ood_scores.ipynb #243964fe
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 
 from .messages import require
 
-# %% ../nbs/api/216_ood_scores.ipynb #491cb481
+# %% ../nbs/api/216_ood_scores.ipynb #c9b09462
 class Score(Protocol):
     "What `OODFilter` needs of a score."
 
@@ -26,7 +26,7 @@ class Score(Protocol):
 
     def score(self, features: np.ndarray) -> np.ndarray: ...
 
-# %% ../nbs/api/216_ood_scores.ipynb #50649d3c
+# %% ../nbs/api/216_ood_scores.ipynb #aad9be47
 class Mahalanobis(BaseEstimator):
     "The squared Mahalanobis distance under the pseudo-inverse of the covariance."
 
@@ -46,7 +46,7 @@ class Mahalanobis(BaseEstimator):
         rows = self.labelled_
         return np.concatenate([Mahalanobis().fit(np.delete(rows, i, 0)).score(rows[[i]]) for i in range(len(rows))])
 
-# %% ../nbs/api/216_ood_scores.ipynb #9b9401e3
+# %% ../nbs/api/216_ood_scores.ipynb #c77108de
 class ShrunkMahalanobis(BaseEstimator):
     "The squared Mahalanobis distance under a shrunk covariance."
 
@@ -72,7 +72,7 @@ class ShrunkMahalanobis(BaseEstimator):
         offsets = self._prepared(features) - self.mean_
         return np.square(offsets).sum(1) - np.square(offsets @ self.axes_.T) @ self.discount_
 
-# %% ../nbs/api/216_ood_scores.ipynb #b73f5e12
+# %% ../nbs/api/216_ood_scores.ipynb #d3670432
 def safe_log(scores: np.ndarray) -> np.ndarray:
     "The logarithm, with a floor for scores of zero."
     return np.log(np.maximum(scores, 1e-12))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MIN_REFERENCE', 'Threshold', 'Otsu', 'TwoMeans', 'FixedShare', 'CVGate', 'LeaveOneOut']
 
-# %% ../nbs/api/217_ood_thresholds.ipynb #b21fddc2
+# %% ../nbs/api/217_ood_thresholds.ipynb #88c85692
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -15,7 +15,7 @@ from skimage.filters import threshold_otsu
 from .messages import require
 from .ood_scores import Score, safe_log
 
-# %% ../nbs/api/217_ood_thresholds.ipynb #331e4e81
+# %% ../nbs/api/217_ood_thresholds.ipynb #8054026b
 class Threshold(Protocol):
     "What `OODFilter` needs of a threshold. `scores` is never empty."
 
@@ -25,7 +25,7 @@ class Threshold(Protocol):
 def _all_alike(scores: np.ndarray) -> bool:
     return bool(np.ptp(scores) <= 1e-9 * np.abs(scores).max())
 
-# %% ../nbs/api/217_ood_thresholds.ipynb #7b3261d6
+# %% ../nbs/api/217_ood_thresholds.ipynb #8bbd891f
 @dataclass(frozen=True)
 class Otsu:
     "The cut that maximises the variance between the two sides of a histogram."
@@ -64,7 +64,7 @@ class FixedShare:
         n_kept = len(scores) - round(self.share * len(scores))
         return float(np.sort(scores)[n_kept - 1]) if n_kept else -np.inf
 
-# %% ../nbs/api/217_ood_thresholds.ipynb #f5d82632
+# %% ../nbs/api/217_ood_thresholds.ipynb #0725bc48
 @dataclass(frozen=True)
 class CVGate:
     "Apply `threshold` only if the coefficients of variation say so; otherwise keep everything."
@@ -84,7 +84,7 @@ class CVGate:
         low, high, total = (float(part.std() / (part.mean() or 1)) for part in (*sides, scores))
         return cut if (low + high > self.ratio * total) == (self.direction == "paper") else np.inf
 
-# %% ../nbs/api/217_ood_thresholds.ipynb #a65fc0fe
+# %% ../nbs/api/217_ood_thresholds.ipynb #62a819a4
 MIN_REFERENCE = 4
 
 

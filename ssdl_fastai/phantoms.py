@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['HOSPITALS', 'Phantom', 'draw_phantom', 'write_phantoms']
 
-# %% ../nbs/api/101_phantoms.ipynb #7a2a18ad
+# %% ../nbs/api/101_phantoms.ipynb #b8eba5e5
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from scipy.special import expit
 from .messages import require_known
 from .storage import PathLike
 
-# %% ../nbs/api/101_phantoms.ipynb #4b336819
+# %% ../nbs/api/101_phantoms.ipynb #2784a024
 @dataclass(frozen=True)
 class _Hospital:
     gamma: float
@@ -35,7 +36,7 @@ HOSPITALS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Phantom:
     "An 8-bit grey image, and boolean masks of its lungs and its opacities."
 
@@ -43,7 +44,14 @@ class Phantom:
     lungs: np.ndarray
     opacities: np.ndarray
 
-# %% ../nbs/api/101_phantoms.ipynb #5e960f1c
+    def __repr__(self) -> str:
+        return f"Phantom({self.image.width} px, {'with' if self.opacities.any() else 'no'} opacities)"
+
+    def _repr_png_(self) -> bytes:
+        self.image.save(buffer := io.BytesIO(), "PNG")
+        return buffer.getvalue()
+
+# %% ../nbs/api/101_phantoms.ipynb #2e3fcffb
 def _ellipse(
     x: np.ndarray, y: np.ndarray, cx: float, cy: float, rx: float, ry: float, edge: float = 0.05
 ) -> np.ndarray:
@@ -78,7 +86,7 @@ def _opacities(x: np.ndarray, y: np.ndarray, lungs: np.ndarray, rng: np.random.G
         patches = np.maximum(patches, _ellipse(x, y, x.flat[centre], y.flat[centre], rx, ry, edge=0.15))
     return patches * lungs
 
-# %% ../nbs/api/101_phantoms.ipynb #535a3ba8
+# %% ../nbs/api/101_phantoms.ipynb #0e4717b7
 def draw_phantom(seed: int, sick: bool = False, hospital: str = "north", size: int = 160) -> Phantom:
     "Draw one chest. The same `seed` gives the same anatomy, sick or not, in every hospital."
     require_known(hospital, HOSPITALS, "hospital")
@@ -95,7 +103,7 @@ def draw_phantom(seed: int, sick: bool = False, hospital: str = "north", size: i
     pixels *= np.maximum(abs(across), abs(down)) <= 1 - style.frame
     return Phantom(Image.fromarray((255 * pixels.clip(0, 1)).astype(np.uint8)), lungs > 0.5, patches > 0.4)
 
-# %% ../nbs/api/101_phantoms.ipynb #6ffdcd5e
+# %% ../nbs/api/101_phantoms.ipynb #7fa57086
 def write_phantoms(
     folder: PathLike, normal: int, opacity: int, hospital: str = "north", first_seed: int = 0, size: int = 160
 ) -> pd.DataFrame:

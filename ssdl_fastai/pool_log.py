@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_names', 'PoolLog']
 
-# %% ../nbs/api/207_pool_log.ipynb #96df989d
+# %% ../nbs/api/207_pool_log.ipynb #d7a654ea
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +18,7 @@ from .batches import loader_like
 from .feed import unwrapped
 from .modes import evaluating
 
-# %% ../nbs/api/207_pool_log.ipynb #1580ba52
+# %% ../nbs/api/207_pool_log.ipynb #13a6a838
 def class_names(learn: Any) -> list[Any]:
     "The learner's vocabulary, or a number for each of its model's outputs."
     if (vocab := getattr(learn.dls, "vocab", None)) is not None:
@@ -28,7 +28,7 @@ def class_names(learn: Any) -> list[Any]:
     with evaluating(model := get_model(learn.model)), torch.no_grad():
         return list(range(model(learn._set_device(inputs).as_subclass(Tensor)).shape[1]))
 
-# %% ../nbs/api/207_pool_log.ipynb #2dd9bd99
+# %% ../nbs/api/207_pool_log.ipynb #4b15f6ce
 class PoolLog(Callback):
     "Adds epoch means to the Recorder. The semi-supervised callbacks attach it."
 

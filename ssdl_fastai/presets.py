@@ -6,12 +6,12 @@
 __all__ = ['DEFAULT_BACKBONE', 'VIEWS_PER_ITEM', 'TEMPERATURE', 'ALPHA', 'GAMMA', 'CONFIDENCE', 'PSEUDO_WEIGHT', 'METHODS',
            'ALL_METHODS', 'FILTERS', 'Method', 'filter_share']
 
-# %% ../nbs/api/005_presets.ipynb #508809e9
+# %% ../nbs/api/005_presets.ipynb #6d90bd13
 from typing import NamedTuple
 
 from .messages import require
 
-# %% ../nbs/api/005_presets.ipynb #cf048159
+# %% ../nbs/api/005_presets.ipynb #774a077a
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 VIEWS_PER_ITEM, TEMPERATURE, ALPHA, GAMMA = 2, 0.5, 0.75, 6.0  # MixMatch's K, T, α and γ
 CONFIDENCE, PSEUDO_WEIGHT = 0.95, 1.0  # FixMatch's τ, and the weight of the unlabelled term in it and its successors
@@ -39,7 +39,7 @@ ALL_METHODS = METHODS | {
     for suffix in ("", "-pbc")
 }
 
-# %% ../nbs/api/005_presets.ipynb #72666cc3
+# %% ../nbs/api/005_presets.ipynb #b174d15d
 FILTERS = ("none", "auto", "otsu", "kmeans", "otsu-code", "kmeans-code")
 
 

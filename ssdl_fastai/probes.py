@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['SHUFFLES', 'LEVEL', 'MAX_PATIENTS', 'border_features', 'file_features', 'Probe', 'permutation_probe', 'run_probes']
 
-# %% ../nbs/api/305_probes.ipynb #58894e30
-from dataclasses import dataclass
+# %% ../nbs/api/305_probes.ipynb #e09b0c87
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
 from .sketches import properties, thumbnails
 
-# %% ../nbs/api/305_probes.ipynb #35924bd6
+# %% ../nbs/api/305_probes.ipynb #96633504
 def _scaled(columns: np.ndarray) -> np.ndarray:
     return (columns - columns.mean(0)) / columns.std(0).clip(1e-6)
 
@@ -36,7 +36,7 @@ def file_features(values: np.ndarray) -> np.ndarray:
     kinds = [_one_hot(codes) for codes in properties(values, "format", "mode").T]
     return _scaled(np.column_stack([width, height, width - height, size, size - width - height, tinted, *kinds]))
 
-# %% ../nbs/api/305_probes.ipynb #3b6d3c4d
+# %% ../nbs/api/305_probes.ipynb #6640169c
 SHUFFLES = 999
 LEVEL = 0.01  # for each of three probes, so that chance raises any alarm at most three times in a hundred
 
@@ -63,12 +63,13 @@ class Probe:
     auc: float  # leave-one-out, each class against the rest; 0.5 is chance
     p: float
     rows: list[int]  # the rows that it was tried on, those that it found easiest first
+    by_set: dict[str, float] = field(default_factory=dict)  # after an alarm, the AUC within each set alone
 
     @property
     def alarm(self) -> bool:
         return self.p <= LEVEL
 
-# %% ../nbs/api/305_probes.ipynb #072a692c
+# %% ../nbs/api/305_probes.ipynb #cddf1b5f
 def permutation_probe(features: np.ndarray, labels: np.ndarray, strata: np.ndarray) -> Probe:
     "Whether `features` predict `labels`. Each row must be another patient."
     rng, predict, classes = np.random.default_rng(0), _leave_one_out(features), _one_hot(labels).T
@@ -85,7 +86,7 @@ def permutation_probe(features: np.ndarray, labels: np.ndarray, strata: np.ndarr
     p = (statistics >= statistics[0] - 1e-5).mean()  # ties count against an alarm
     return Probe(float(np.mean(aucs)), float(p), np.argsort(-ease, kind="stable").tolist())
 
-# %% ../nbs/api/305_probes.ipynb #22b57b08
+# %% ../nbs/api/305_probes.ipynb #981d6dde
 MAX_PATIENTS = 600
 
 
@@ -93,6 +94,21 @@ def _one_for_each_patient(table: pd.DataFrame) -> pd.DataFrame:
     table = table.sample(frac=1, random_state=0)
     table = table[(table["patient"] == "") | ~table["patient"].duplicated()]
     return table.iloc[np.argsort(table.groupby("label").cumcount().to_numpy(), kind="stable")[:MAX_PATIENTS]]
+
+# %% ../nbs/api/305_probes.ipynb #c86c1c15
+def _auc_alone(features: np.ndarray, labels: np.ndarray) -> float:
+    predict, aucs = _leave_one_out(features), []
+    for members in _one_hot(labels).T == 1:
+        truth = members - members.mean()
+        without = (predict @ truth)[:, None] - predict * truth  # for each row, had the column been left out too
+        gaps = (without - without.T)[members][:, ~members]
+        aucs.append((np.sign(gaps.round(5)).mean() + 1) / 2)
+    return float(np.mean(aucs))
+
+
+def _by_set(features: np.ndarray, labels: np.ndarray, sets: np.ndarray) -> dict[str, float]:
+    rows = {name: sets == name for name in dict.fromkeys(sets)}
+    return {name: _auc_alone(features[own], labels[own]) for name, own in rows.items() if len(set(labels[own])) > 1}
 
 
 def run_probes(table: pd.DataFrame, values: np.ndarray) -> dict[str, Probe]:
@@ -104,6 +120,8 @@ def run_probes(table: pd.DataFrame, values: np.ndarray) -> dict[str, Probe]:
             continue
         seen = features(values[rows["sketch"]]) if features else _one_hot(rows["source"].to_numpy())
         if np.ptp(seen, axis=0).any():
-            probe = permutation_probe(seen, rows["label"].to_numpy(), rows["role"].to_numpy())
-            probes[name] = Probe(probe.auc, probe.p, rows.index[probe.rows].tolist())
+            labels, sets = rows["label"].to_numpy(), rows["role"].to_numpy()
+            probe = permutation_probe(seen, labels, sets)
+            by_set = _by_set(seen, labels, sets) if probe.alarm else {}
+            probes[name] = replace(probe, rows=rows.index[probe.rows].tolist(), by_set=by_set)
     return probes

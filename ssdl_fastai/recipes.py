@@ -8,6 +8,7 @@ __all__ = ['FEATURES', 'RECIPES', 'Recipe', 'get_recipe']
 # %% ../nbs/api/401_recipes.ipynb #fed5b530
 import re
 from dataclasses import asdict, dataclass, fields, replace
+from html import escape
 from math import isfinite
 from typing import Any, get_args, get_origin
 
@@ -46,6 +47,25 @@ _RANGES = {
 }
 
 
+def _check(name: str, value: Any) -> None:
+    "Refuse a value that the setting `name` cannot take."
+    if name in _CHOICES:
+        require_known(value, _CHOICES[name], name)
+    elif name in _RANGES:
+        low, high = _RANGES[name]
+        require(low <= value <= high, name, f"from {low} to {high}", value)
+    elif name in ("lr", "temperature", "alpha"):
+        require(isfinite(value) and value > 0, name, "above 0", value)
+    elif isinstance(value, int | float):
+        require(isfinite(value) and value >= 0, name, "0 or more", value)
+    elif name == "filter" and filter_share(value) is None:
+        require_known(value, FILTERS, name)
+    elif name == "views":
+        named = all(re.fullmatch(r"identity|mirror|(weak|strong|dihedral)\d+", view) for view in value)
+        distinct = 0 < len(set(value)) == len(value)
+        require(named and distinct, name, "different names like identity, mirror, weak1 or strong2", value)
+
+# %% ../nbs/api/401_recipes.ipynb #59cec176
 @dataclass(frozen=True)
 class Recipe:
     "The settings of a training run."
@@ -82,22 +102,16 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if name in _CHOICES:
-                require_known(value, _CHOICES[name], name)
-            elif name in _RANGES:
-                low, high = _RANGES[name]
-                require(low <= value <= high, name, f"from {low} to {high}", value)
-            elif name in ("lr", "temperature", "alpha"):
-                require(isfinite(value) and value > 0, name, "above 0", value)
-            elif isinstance(value, int | float):
-                require(isfinite(value) and value >= 0, name, "0 or more", value)
-        if filter_share(self.filter) is None:
-            require_known(self.filter, FILTERS, "filter")
-        named = all(re.fullmatch(r"identity|mirror|(weak|strong|dihedral)\d+", view) for view in self.views)
-        distinct = 0 < len(set(self.views)) == len(self.views)
-        require(named and distinct, "views", "different names like identity, mirror, weak1 or strong2", self.views)
+            _check(name, value)
 
-# %% ../nbs/api/401_recipes.ipynb #59cec176
+    def _repr_html_(self) -> str:
+        rows = []
+        for name, value in asdict(self).items():
+            shown = escape(", ".join(value) if name == "views" else str(value))
+            rows.append(f"<tr><td>{name}<td>{shown if value == getattr(Recipe, name) else f'<b>{shown}</b>'}")
+        return f"<table>{''.join(rows)}</table>"
+
+# %% ../nbs/api/401_recipes.ipynb #e7e08e17
 _PLAIN = Recipe(
     features="pooled",
     views=("identity", "mirror"),
@@ -120,19 +134,8 @@ _FINETUNE = replace(
     lr=1e-4,
     weight_decay=1e-4,
 )
-_OF_THE_ROUTE = (
-    "optimizer",
-    "lr",
-    "weight_decay",
-    "epochs",
-    "k",
-    "ramp_steps",
-    "mirror",
-    "views",
-    "start",
-    "guard",
-    "features",
-)
+
+# %% ../nbs/api/401_recipes.ipynb #12985b42
 _PAPER = replace(
     _FINETUNE,
     filter="none",
@@ -155,7 +158,11 @@ RECIPES = {
     ),
 }
 
-# %% ../nbs/api/401_recipes.ipynb #0c01879c
+# %% ../nbs/api/401_recipes.ipynb #736e7a93
+_OF_THE_ROUTE = ["optimizer", "lr", "weight_decay", "epochs", "k", "ramp_steps"]
+_OF_THE_ROUTE += ["mirror", "views", "start", "guard", "features"]
+
+
 def _converted(name: str, kind: Any, value: Any) -> Any:
     if get_origin(kind) is tuple:
         parts = value.split(",") if isinstance(value, str) else value

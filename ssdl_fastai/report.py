@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['render_report', 'Report', 'write_report']
 
-# %% ../nbs/api/311_report.ipynb #e21ea166
+# %% ../nbs/api/311_report.ipynb #57203a16
 import base64
 import html
 import io
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import takewhile
@@ -23,22 +22,24 @@ from PIL import Image
 
 from .charts import calibration_chart, epoch_chart, filter_chart, roc_chart
 from .images import UnreadableImage, read_image
+from .messages import counted
 from .metrics import confusion_counts, expected_calibration_error, metrics_with_intervals
 from .ood_plots import dropped_examples
 from .overlays import border_shares, overlay
+from .pixels import read_each
 from .report_data import FilterScores, HeldOut, ReportData
 from .storage import PathLike, write_atomically
-from .verdict import as_percent, counted, shortened, verdict
+from .verdict import as_percent, shortened, verdict
 
-# %% ../nbs/api/311_report.ipynb #f1ed0af8
+# %% ../nbs/api/311_report.ipynb #fac4264a
 _THUMBNAIL = 224
 _MAX_PICTURES, _MAX_CLASSES, _MAX_FINDINGS, _MAX_NAMES = 6, 12, 30, 10
 
 
-def _thumbnail(file: PathLike, heat: np.ndarray | None = None) -> str:
+def _thumbnail(file: PathLike, heat: np.ndarray | None = None, decoded: Image.Image | None = None) -> str:
     "A data URL, or nothing if the file can no longer be read."
     try:
-        image = read_image(file, _THUMBNAIL)
+        image = read_image(file, _THUMBNAIL) if decoded is None else decoded.copy()
     except UnreadableImage:
         return ""
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
@@ -53,7 +54,7 @@ def _short_names(files: Iterable[PathLike]) -> dict[PathLike, str]:
     shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
     return {file: shortened("/".join(path[shared:]), 70) for file, path in parts.items()}
 
-# %% ../nbs/api/311_report.ipynb #76283321
+# %% ../nbs/api/311_report.ipynb #bca7e6bb
 def _roc_curves(data: ReportData, test: HeldOut, shown: Sequence[int]) -> list[Any]:
     if len(data.classes) > 2:
         return [(data.classes[k], "line", test.truth == k, test.probabilities[:, k]) for k in shown]
@@ -84,7 +85,7 @@ def _test_section(data: ReportData, test: HeldOut) -> dict[str, Any]:
         "ece_at_prior": expected_calibration_error(test.truth, test.probabilities, weights=weights),
     }
 
-# %% ../nbs/api/311_report.ipynb #92ab70e0
+# %% ../nbs/api/311_report.ipynb #fefaf51a
 def _training_section(data: ReportData) -> dict[str, Any]:
     history = data.history.dropna(axis=1, how="all")
     losses = {"train_loss": "total", "labelled_loss": "labelled", "unlabelled_loss": "unlabelled, before its weight"}
@@ -105,7 +106,7 @@ def _filter_section(seen: FilterScores) -> dict[str, Any]:
         "examples": [(seen.files[row], seen.scores[row]) for row in examples],
     }
 
-# %% ../nbs/api/311_report.ipynb #816c27a0
+# %% ../nbs/api/311_report.ipynb #71744439
 @cache
 def _templates() -> Environment:
     templates = Environment(
@@ -122,8 +123,8 @@ def render_report(data: ReportData) -> str:
     cases, suggested = data.cases[: 2 * _MAX_PICTURES], data.label_next[: _MAX_PICTURES + _MAX_NAMES]
     plain = [*(file for file, _ in (filtered["examples"] if filtered else ())), *suggested[:_MAX_PICTURES]]
     named = [file for found in findings[:_MAX_FINDINGS] for file in found.files[:_MAX_NAMES]]
-    with ThreadPoolExecutor(4) as threads:  # full-size radiographs are slow to decode
-        pictures, maps = threads.map(_thumbnail, plain), threads.map(lambda c: _thumbnail(c.file, c.heat), cases)
+    pictures = read_each(plain, _thumbnail)
+    maps = read_each(cases, lambda case: _thumbnail(case.file, case.heat, case.image))
     page = _templates().get_template("report.html")
     return page.render(
         data=data,
@@ -138,7 +139,7 @@ def render_report(data: ReportData) -> str:
         most={"pictures": _MAX_PICTURES, "classes": _MAX_CLASSES, "findings": _MAX_FINDINGS, "names": _MAX_NAMES},
     )
 
-# %% ../nbs/api/311_report.ipynb #cb719832
+# %% ../nbs/api/311_report.ipynb #fed4ad88
 @dataclass(frozen=True)
 class Report:
     "A report on disk. `verdict` is its opening, as lines of plain text."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HeldOut', 'FilterScores', 'ExplainedCase', 'AuditFinding', 'ReportData', 'cases_to_explain']
 
-# %% ../nbs/api/308_report_data.ipynb #46f78547
+# %% ../nbs/api/308_report_data.ipynb #06747155
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,11 +13,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from .metrics import metrics_with_intervals, paired_gain
 from .storage import PathLike
 
-# %% ../nbs/api/308_report_data.ipynb #919d9379
+# %% ../nbs/api/308_report_data.ipynb #3e1f38c1
 @dataclass
 class HeldOut:
     "The test images that count towards the metrics."
@@ -37,7 +38,7 @@ class HeldOut:
             return None
         return paired_gain(self.truth, self.probabilities, self.labelled_only, self.patients)
 
-# %% ../nbs/api/308_report_data.ipynb #8a6609a7
+# %% ../nbs/api/308_report_data.ipynb #3ec93974
 @dataclass
 class FilterScores:
     "What the filter saw. It dropped the files that score above the threshold; NaN marks an unreadable one."
@@ -56,6 +57,7 @@ class ExplainedCase:
     truth: int
     predicted: int
     probability: float  # of the predicted class
+    image: Image.Image | None = None  # the file, if it has been decoded already
 
 
 class AuditFinding(Protocol):
@@ -70,7 +72,7 @@ class AuditFinding(Protocol):
     @property
     def files(self) -> Sequence[PathLike]: ...
 
-# %% ../nbs/api/308_report_data.ipynb #95238259
+# %% ../nbs/api/308_report_data.ipynb #41aab701
 @dataclass
 class ReportData:
     "Everything that a report says."
@@ -106,7 +108,7 @@ class ReportData:
             return pd.DataFrame()
         return metrics_with_intervals(test.truth, test.probabilities, self.classes, test.patients)
 
-# %% ../nbs/api/308_report_data.ipynb #90a2b505
+# %% ../nbs/api/308_report_data.ipynb #7e0e881d
 def cases_to_explain(truth: np.ndarray, probabilities: np.ndarray, n: int = 3) -> list[int]:
     "The row numbers of up to `n` right cases, and then of up to `n` wrong ones."
     cases = pd.DataFrame({"truth": truth, "right": probabilities.argmax(1) == truth, "doubt": -probabilities.max(1)})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Route', 'predicted_views', 'embedded_views']
 
-# %% ../nbs/api/403_routes.ipynb #fc10cebb
+# %% ../nbs/api/403_routes.ipynb #7934346f
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -17,7 +17,7 @@ from .classifier import Classifier
 from .pixels import Loaded
 from .recipes import Recipe
 
-# %% ../nbs/api/403_routes.ipynb #70c0e70a
+# %% ../nbs/api/403_routes.ipynb #62ac86b0
 class Route(Protocol):
     "What `fit` needs of a route."
 
@@ -36,7 +36,7 @@ class Route(Protocol):
     def classifier(self) -> Classifier:
         "The image-to-logits module."
 
-# %% ../nbs/api/403_routes.ipynb #5ee589c0
+# %% ../nbs/api/403_routes.ipynb #8f652af0
 def predicted_views(recipe: Recipe) -> list[str]:
     "The views whose features a prediction averages."
     return ["identity", "mirror"][: 1 + recipe.mirror]

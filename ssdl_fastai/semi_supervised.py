@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Terms', 'PoolCallback', 'SemiSupervised']
 
-# %% ../nbs/api/209_semi_supervised.ipynb #4a45e3b9
+# %% ../nbs/api/209_semi_supervised.ipynb #ded6cf99
 import inspect
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from .losses import weights_of_loss
 from .messages import require
 from .pool_log import PoolLog
 
-# %% ../nbs/api/209_semi_supervised.ipynb #af9771f9
+# %% ../nbs/api/209_semi_supervised.ipynb #c95740c2
 class Terms(NamedTuple):
     "What a method makes of one batch."
 
@@ -37,7 +37,11 @@ class Terms(NamedTuple):
         mix = F.one_hot(self.guessed, n_classes).float().mean(0)
         return torch.cat([self.labelled[None], self.unlabelled[None], mix, *[value[None] for value in self.logged]])
 
-# %% ../nbs/api/209_semi_supervised.ipynb #ea63948d
+
+def _labels(learn: Any) -> Tensor:
+    return learn.yb[0].as_subclass(Tensor).long().flatten()
+
+# %% ../nbs/api/209_semi_supervised.ipynb #a92922b4
 class PoolCallback(Callback):
     "Gives a fit its `feed` of labelled batches and K views of unlabelled ones."
 
@@ -84,7 +88,7 @@ class PoolCallback(Callback):
     def after_fit(self) -> None:
         self.feed = None  # lets the loader's workers go
 
-# %% ../nbs/api/209_semi_supervised.ipynb #abbdd0c8
+# %% ../nbs/api/209_semi_supervised.ipynb #7d9f54b5
 class SemiSupervised(PoolCallback):
     "The base of a method, which supplies `training_batch` and `terms`."
 
@@ -136,7 +140,3 @@ class SemiSupervised(PoolCallback):
         self.learn.loss = self.learn.loss_grad.clone()
         self.columns.add(terms.row(n_classes))
         self.steps_taken += not hasattr(self.learn, "lr_finder")
-
-
-def _labels(learn: Any) -> Tensor:
-    return learn.yb[0].as_subclass(Tensor).long().flatten()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gaussian_trust', 'aligned', 'SoftMatch']
 
-# %% ../nbs/api/213_softmatch.ipynb #36973499
+# %% ../nbs/api/213_softmatch.ipynb #d90f8274
 from typing import Any
 
 import torch
@@ -17,17 +17,17 @@ from .messages import require
 from .presets import PSEUDO_WEIGHT
 from .strong import strong_view
 
-# %% ../nbs/api/213_softmatch.ipynb #c2643077
+# %% ../nbs/api/213_softmatch.ipynb #3d91f2e0
 def gaussian_trust(confidence: Tensor, mean: Tensor | float, variance: Tensor | float) -> Tensor:
     "1 above the `mean`, and a Gaussian below it."
     return torch.exp(-(confidence - mean).clamp(max=0).square() / (2 * variance + 1e-20))
 
-# %% ../nbs/api/213_softmatch.ipynb #82dee095
+# %% ../nbs/api/213_softmatch.ipynb #01a17833
 def aligned(probabilities: Tensor, mean_probabilities: Tensor) -> Tensor:
     "The probabilities as they would be if the model predicted all classes equally often."
     return F.normalize(probabilities / (mean_probabilities + 1e-6), p=1)
 
-# %% ../nbs/api/213_softmatch.ipynb #b634ab46
+# %% ../nbs/api/213_softmatch.ipynb #a919ce17
 class SoftMatch(AdaptiveTrust):
     "SoftMatch under a cross-entropy loss, and SoftMatch+PBC under `PBCLoss`."
 

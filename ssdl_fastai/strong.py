@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['strong_images', 'strong_features', 'strong_view', 'apply_strong']
 
-# %% ../nbs/api/202_strong.ipynb #53aed647
+# %% ../nbs/api/202_strong.ipynb #4e42718a
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .messages import InputError, require
 
-# %% ../nbs/api/202_strong.ipynb #224082d9
+# %% ../nbs/api/202_strong.ipynb #182c26d4
 def _draws(count: int, like: Tensor) -> Tensor:
     "`count` rows of numbers from -1 to 1, one for each item."
     return (2 * torch.rand(count, len(like)) - 1).to(like)
@@ -46,7 +46,7 @@ def strong_images(images: Tensor) -> Tensor:
     toned = 0.5 + (unit ** torch.exp(0.6 * exposure) - 0.5) * (1 + 0.4 * contrast)
     return low + (high - low) * _cut_out(_warped(toned.clamp(0, 1)))
 
-# %% ../nbs/api/202_strong.ipynb #147114a9
+# %% ../nbs/api/202_strong.ipynb #1add89bc
 def strong_features(batch: Tensor) -> Tensor:
     "A strong view of `(batch, ...)` numbers."
     rows = batch.reshape(len(batch), -1)
@@ -61,7 +61,7 @@ def strong_view(batch: Tensor) -> Tensor:
         raise InputError(f"There is no default strong augmentation for {batch.dtype} inputs. Give one as strong=.")
     return strong_images(batch) if batch.ndim == 4 else strong_features(batch)
 
-# %% ../nbs/api/202_strong.ipynb #2b98ca5c
+# %% ../nbs/api/202_strong.ipynb #d5b164f4
 def apply_strong(strong: Callable[[Tensor], Tensor] | list[Any], batch: Tensor) -> Tensor:
     "`strong(batch)`, for a function, a fastai transform, or a list or `Pipeline` of them."
     if isinstance(strong, Transform | Pipeline | list):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_study']
 
-# %% ../nbs/api/505_study.ipynb #294dd39a
+# %% ../nbs/api/505_study.ipynb #b10e8123
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from loky import cpu_count
 from .cluster import embed_pool
 from .executors import Finished, run_locally, run_on_dask
 from .hardware import choose_device
-from .messages import InputError, notify, progress_bar, require
+from .messages import InputError, Progress, notify, require
 from .model_folder import library_versions
 from .recipes import Recipe
 from .storage import PathLike, read_versioned_json, write_atomically
@@ -25,7 +25,7 @@ from .study_plan import plan_study
 from .study_results import StudyResults
 from .study_runs import STUDY_FORMAT, StudyRun
 
-# %% ../nbs/api/505_study.ipynb #2d029087
+# %% ../nbs/api/505_study.ipynb #facd0534
 def _claim(out: Path) -> None:
     "Mark `out` as a study's, unless it holds something else."
     if (marker := out / "study.json").exists():
@@ -44,7 +44,7 @@ def _finished_record(file: Path) -> dict[str, Any] | None:
         return None
     return record if record.get("status") == "ok" else None
 
-# %% ../nbs/api/505_study.ipynb #807a2072
+# %% ../nbs/api/505_study.ipynb #227f97fb
 def _embed_ahead(runs: Sequence[StudyRun]) -> None:
     "Fill the cache once, so that local workers do not each embed the same images."
     needs: dict[Recipe, dict[int, Any]] = {}
@@ -68,7 +68,7 @@ def _start(runs: Sequence[StudyRun], workers: int | None, scheduler: str | None)
     on_gpu = any(run.recipe.route == "finetune" and choose_device(run.recipe.device).type != "cpu" for run in runs)
     return run_locally(runs, min(workers or (1 if on_gpu else min(8, cpu_count())), len(runs)))
 
-# %% ../nbs/api/505_study.ipynb #3f122517
+# %% ../nbs/api/505_study.ipynb #ed9ac885
 def run_study(
     study: PathLike,  # a TOML file
     out: PathLike,
@@ -87,7 +87,7 @@ def run_study(
     notify(f"{len(runs)} runs: {len(records)} already finished, {len(pending)} to do.")
     if pending:
         finishing = _start(pending, workers, scheduler)
-        with progress_bar("Study", len(pending), "run") as bar:
+        with Progress("Study", len(pending), "run") as bar:
             for run, record in finishing:
                 write_atomically(out / "runs" / f"{run.key}.json", json.dumps(record))
                 records[run.key] = record

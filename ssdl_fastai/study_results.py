@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StudyResults', 'load_results']
 
-# %% ../nbs/api/504_study_results.ipynb #40188bc6
+# %% ../nbs/api/504_study_results.ipynb #e46087ac
 import json
 import re
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from ssdl_fastai.comparisons import (
     SCORES,
     finished,
     for_reading,
+    headline,
     paired_gains,
     summarise,
     to_latex,
@@ -32,7 +33,7 @@ from .messages import InputError
 from .storage import PathLike, read_versioned_json, unescaped, write_atomically, write_csv
 from .study_runs import STUDY_FORMAT
 
-# %% ../nbs/api/504_study_results.ipynb #0b60f993
+# %% ../nbs/api/504_study_results.ipynb #3dd9094b
 _CURVES = ["train_loss", "test_loss", "roc"]
 _COUNTS = ["tp", "fp", "fn", "tn", "steps", "pool_used"]
 _COLUMNS = [*CONDITION, "recipe", "route", "method", "filter", "seed", "status", *SCORES, *_COUNTS]
@@ -45,13 +46,23 @@ def _mean_curve(curves: pd.Series) -> str:
     length = min(map(len, curves))
     return json.dumps(np.mean([curve[:length] for curve in curves], axis=0).round(3).tolist(), separators=(",", ":"))
 
-# %% ../nbs/api/504_study_results.ipynb #5ce7f968
-def _headline_table(results: pd.DataFrame) -> str:
-    "Balanced accuracy by condition and arm, as HTML."
-    table = for_reading(summarise(results)[[*CONDITION, *ARM, "runs", "balanced_accuracy", "balanced_accuracy_s"]])
-    return table.to_html(index=False, border=0, max_rows=40, classes=["tex2jax_ignore", "mathjax_ignore"])
+# %% ../nbs/api/504_study_results.ipynb #058b55c0
+def _save_figures(results: pd.DataFrame, all_curves: pd.DataFrame, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for stale in folder.iterdir():
+        if re.fullmatch(r"\d+-.*-(losses|roc|confusion|contamination)(-\d+)?\.png", stale.name):
+            stale.unlink()
+    for number, (task, runs) in enumerate(finished(results).groupby("task", sort=False), 1):
+        curves, stem = all_curves[all_curves["task"] == task], f"{number}-" + re.sub(r"\W+", "-", task)[:80]
+        jobs: list[Any] = [("losses", plot_losses, curves, CONDITION), ("roc", plot_roc, curves, CONDITION)]
+        jobs.append(("confusion", plot_confusions, runs, CONDITION + ARM))
+        if runs["contamination"].nunique() > 1:
+            jobs.append(("contamination", plot_contamination, runs, CONDITION[:3]))
+        for name, plot, rows, panels in jobs:
+            for page, part in rows.groupby(rows.groupby(panels, sort=False).ngroup() // _MAX_PANELS):
+                plot(part).savefig(folder / f"{stem}-{name}{f'-{page + 1}' if page else ''}.png")
 
-# %% ../nbs/api/504_study_results.ipynb #49c9e747
+# %% ../nbs/api/504_study_results.ipynb #93fccbe5
 @dataclass(repr=False)
 class StudyResults:
     "What a study found."
@@ -71,7 +82,9 @@ class StudyResults:
 
     def _repr_html_(self) -> str:
         note = "Means ± standard deviations over the seeds. See also <code>summary()</code> and <code>gains()</code>."
-        return f"<p><b>{self!r}</b></p>{_headline_table(self.results)}<p>{note}</p>"
+        no_formulas = ["tex2jax_ignore", "mathjax_ignore"]
+        table = headline(self.results).to_html(index=False, border=0, max_rows=40, classes=no_formulas)
+        return f"<p><b>{self!r}</b></p>{table}<p>{note}</p>"
 
     def summary(self) -> pd.DataFrame:
         "Means and standard deviations over the seeds."
@@ -92,21 +105,9 @@ class StudyResults:
 
     def save_figures(self, out: Path) -> None:
         "Write each task's figures, in place of those of an earlier plan."
-        (folder := out / "figures").mkdir(exist_ok=True)
-        for stale in folder.iterdir():
-            if re.fullmatch(r"\d+-.*-(losses|roc|confusion|contamination)(-\d+)?\.png", stale.name):
-                stale.unlink()
-        for number, (task, runs) in enumerate(finished(self.results).groupby("task", sort=False), 1):
-            curves, stem = self.curves[self.curves["task"] == task], f"{number}-" + re.sub(r"\W+", "-", task)[:80]
-            jobs: list[Any] = [("losses", plot_losses, curves, CONDITION), ("roc", plot_roc, curves, CONDITION)]
-            jobs.append(("confusion", plot_confusions, runs, CONDITION + ARM))
-            if runs["contamination"].nunique() > 1:
-                jobs.append(("contamination", plot_contamination, runs, CONDITION[:3]))
-            for name, plot, rows, panels in jobs:
-                for page, part in rows.groupby(rows.groupby(panels, sort=False).ngroup() // _MAX_PANELS):
-                    plot(part).savefig(folder / f"{stem}-{name}{f'-{page + 1}' if page else ''}.png")
+        _save_figures(self.results, self.curves, out / "figures")
 
-# %% ../nbs/api/504_study_results.ipynb #a76cb572
+# %% ../nbs/api/504_study_results.ipynb #184079d5
 def _read_table(path: Path) -> pd.DataFrame:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Run the study to its end first.")

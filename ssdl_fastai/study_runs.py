@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STUDY_FORMAT', 'StudyRun', 'SplitRuns', 'failure', 'execute']
 
-# %% ../nbs/api/501_study_runs.ipynb #e562a710
+# %% ../nbs/api/501_study_runs.ipynb #dddbd48c
 import json
 import threading
 import time
@@ -32,8 +32,9 @@ from .presets import ALL_METHODS
 from .recipes import Recipe
 from .splits import FOREIGN
 from .storage import data_digest, file_digest
+from .tables import class_numbers
 
-# %% ../nbs/api/501_study_runs.ipynb #4381509a
+# %% ../nbs/api/501_study_runs.ipynb #409639a8
 STUDY_FORMAT = 1
 
 
@@ -66,7 +67,7 @@ class SplitRuns:
         key = data_digest([__version__, portable_settings(recipe), self.seed, self.positive, self.digests[uses_pool]])
         return StudyRun(key, recipe, self.rows[uses_pool], self.seed, self.positive)
 
-# %% ../nbs/api/501_study_runs.ipynb #24239f0f
+# %% ../nbs/api/501_study_runs.ipynb #4e8c1338
 _one_at_a_time = threading.Lock()
 _thread_pools = cache(ThreadpoolController)
 
@@ -82,9 +83,9 @@ def _one_thread() -> Iterator[None]:
         finally:
             torch.set_num_threads(threads)
 
-# %% ../nbs/api/501_study_runs.ipynb #1c98f079
+# %% ../nbs/api/501_study_runs.ipynb #ee8d7365
 def _test_scores(fitted: Fit, test: pd.DataFrame, positive: int) -> dict[str, Any]:
-    truth, final = np.array([fitted.classes.index(label) for label in test["label"]]), fitted.watched[-1]
+    truth, final = class_numbers(fitted.classes, test), fitted.watched[-1]
     false_rates, true_rates, _ = roc_curve(truth == positive, final[:, positive])
     return point_metrics(truth, final, positive) | {
         "optimistic_best_epoch_accuracy": (fitted.watched.argmax(2) == truth).mean(1).max(),
@@ -103,13 +104,13 @@ def _filter_scores(fitted: Fit, pool: pd.DataFrame, positive: str) -> dict[str, 
     groups = {"foreign": labels == FOREIGN, "others": labels != FOREIGN, "positive": labels == positive}
     return {f"{name}_dropped": dropped[rows].mean() for name, rows in groups.items() if rows.any()}
 
-
+# %% ../nbs/api/501_study_runs.ipynb #e2ced310
 def _measure(run: StudyRun) -> dict[str, Any]:
     labelled, pool, test = (run.split[run.split["role"] == role] for role in ("labelled", "unlabelled", "test"))
     for label in [*test["label"].unique(), run.positive]:
         require_known(label, labelled["label"].unique(), "labelled class")
     check_held_out(labelled, test)
-    files, start = pool_without(pool["file"].tolist(), test["file"].tolist(), "test"), time.perf_counter()
+    files, start = pool_without(pool["file"].tolist(), test["file"].tolist()), time.perf_counter()
     fitted = fit(labelled, files, run.recipe, run.seed, watch=test["file"].tolist())
     effort = {"seconds": time.perf_counter() - start, "steps": fitted.learner.train_iter, "pool_used": len(fitted.pool)}
     return (

@@ -15,12 +15,12 @@ import torch
 
 from .classifier import Classifier, judge
 from .guarded_head import Centring
-from .intake import PoolSource, survey
+from .intake import Intake, PoolSource, pool_parts, survey
 from .messages import InputError, notify, require
 from .model_folder import load_model
 from .ood import OODFilter
 from .prediction import descriptions, judged
-from .run_folder import USED_LABELS, USED_TEST, as_sheet
+from .run_folder import LEFT_POOL, USED_LABELS, USED_TEST, as_sheet, remembered_pattern
 from .selection import cover_doubt, doubt
 from .spreadsheets import LABEL_COLUMNS
 from .storage import PathLike
@@ -48,26 +48,33 @@ def _candidates(classifier: Classifier, files: Sequence[Path]) -> list[Path]:
     return [files[row] for row in np.argsort(-doubts, kind="stable")[:_CANDIDATES]]
 
 # %% ../nbs/api/413_suggestion.ipynb #544c16b8
+def _beside_the_run(folder: Path, unlabelled: PoolSource, pattern: str | None) -> tuple[Intake, Path | None]:
+    "The pool, sorted out against the run's own images, and the sheet of the run's labels."
+    labels, test, left = (
+        folder / name if (folder / name).is_file() else None for name in (USED_LABELS, USED_TEST, LEFT_POOL)
+    )
+    pool = [*pool_parts(unlabelled), *pool_parts(left)]  # those that left bring their patients, and leave again
+    intake = survey(labels or pd.DataFrame(columns=LABEL_COLUMNS), pool, test, None, pattern)
+    if labels is None:
+        notify("The model lies outside its run folder, so the sheet cannot add to its labels or avoid its test images.")
+    elif problems := [obstacle.message for obstacle in intake.obstacles]:
+        raise InputError("\n".join(["The run's own images must be in place.", *problems]))
+    return intake, labels
+
+# %% ../nbs/api/413_suggestion.ipynb #7f350b63
 def suggest(
     run: PathLike,
     unlabelled: PoolSource,  # folders, files or spreadsheets
     n: int = 20,
     device: str = "auto",
     *,
-    patient_pattern: str | None = None,
+    patient_pattern: str | None = None,  # by default the one that training was given
 ) -> pd.DataFrame:
     "A sheet of the `n` images whose labels would help the model in `run` most."
     require(0 < n <= MAX_SUGGESTIONS, "n", f"from 1 to {MAX_SUGGESTIONS}", n)
     classifier, folder = load_model(run, device), Path(run).resolve()
     folder = folder.parent if (folder / "model.json").exists() else folder
-    labels, test = (folder / name if (folder / name).is_file() else None for name in (USED_LABELS, USED_TEST))
-    intake = survey(labels or pd.DataFrame(columns=LABEL_COLUMNS), unlabelled, test, patient_pattern=patient_pattern)
-    if labels is None:
-        notify("The model lies outside its run folder, so the sheet cannot add to its labels or avoid its test images.")
-    elif intake.obstacles:
-        raise InputError(
-            "\n".join(["The run's own images must be in place.", *[one.message for one in intake.obstacles]])
-        )
+    intake, labels = _beside_the_run(folder, unlabelled, patient_pattern or remembered_pattern(folder))
     in_pool = intake.images[(intake.images["role"] == "unlabelled") & (intake.images["excluded"] == "")]
     pool, labelled = in_pool.drop_duplicates("picture").set_index("file", drop=False), intake.labelled
     files, recipe = pool["file"].tolist(), classifier.recipe

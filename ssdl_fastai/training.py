@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'train']
 
-# %% ../nbs/api/415_training.ipynb #b4639d69
+# %% ../nbs/api/415_training.ipynb #9a2d0046
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .assessment import Assessment, assess, class_numbers, explained_cases
+from .assessment import Assessment, assess, explained_cases
 from .checks import audit_intake
 from .classifier import Classifier
 from .cluster import embed_pool
 from .decisions import DecisionRule
 from .findings import Audit
 from .fitting import Fit, fit
-from .intake import Intake, PoolSource, gather
+from .intake import Intake, PoolSource, gather, pool_parts
 from .messages import notify, quiet, require
 from .model_folder import library_versions, portable_settings, save_model
 from .pixels import keeping_pixels
@@ -31,11 +31,24 @@ from .processes import is_main_process, only_main_speaks
 from .recipes import Recipe, get_recipe
 from .report import Report, write_report
 from .report_data import FilterScores, HeldOut, ReportData
-from .run_folder import AUDIT, REPORT, USED_LABELS, USED_TEST, as_sheet, check_out, replace_tables
+from ssdl_fastai.run_folder import (
+    AUDIT,
+    BASELINE_CHECKPOINT,
+    CHECKPOINT,
+    LEFT_POOL,
+    REPORT,
+    USED_LABELS,
+    USED_TEST,
+    as_sheet,
+    check_inputs_survive,
+    check_out,
+    remember_pattern,
+    replace_tables,
+)
 from .storage import PathLike, write_atomically, write_csv
-from .tables import LabelSource
+from .tables import LabelSource, class_numbers
 
-# %% ../nbs/api/415_training.ipynb #1af6ff6e
+# %% ../nbs/api/415_training.ipynb #d4c57cca
 @dataclass
 class Run:
     "What `train` made. In Jupyter it shows its report."
@@ -55,23 +68,20 @@ class Run:
     def _repr_html_(self) -> str | None:
         return self.report._repr_html_() if self.report else None
 
-# %% ../nbs/api/415_training.ipynb #b2b2d627
-def _scored(intake: Intake) -> pd.DataFrame:
-    return intake.test[intake.test["excluded"] == ""]
-
-
+# %% ../nbs/api/415_training.ipynb #1fd97107
 def _labelled_only(intake: Intake, recipe: Recipe, seed: int, out: Path) -> np.ndarray | None:
-    if not (intake.pool and len(_scored(intake)) and ALL_METHODS[recipe.method].uses_pool):
+    if not (intake.pool and len(intake.scored) and ALL_METHODS[recipe.method].uses_pool):
         return None
-    notify("First on the labels alone, for comparison.")
-    baseline, files = replace(recipe, method="supervised-weighted"), _scored(intake)["file"].tolist()
-    route = fit(intake.labelled, intake.pool, baseline, seed, checkpoint=out / "checkpoint-labels-only.pt").route
+    if recipe.route == "finetune":  # on frozen features it takes no time
+        notify("First on the labels alone, for comparison.")
+    baseline, files = replace(recipe, method="supervised-weighted"), intake.scored["file"].tolist()
+    route = fit(intake.labelled, intake.pool, baseline, seed, checkpoint=out / BASELINE_CHECKPOINT).route
     chunks = [route.probabilities(route.load(files[at : at + 2048]).whole("test")) for at in range(0, len(files), 2048)]
     return np.concatenate(chunks)
 
 
 def _test(classifier: Classifier, intake: Intake, labelled_only: np.ndarray | None, out: Path) -> HeldOut | None:
-    test, scored = intake.test, _scored(intake)
+    test, scored = intake.test, intake.scored
     if test.empty:
         return None
     probabilities, unfamiliar = judged(classifier, test["file"].tolist(), cached=True)
@@ -89,26 +99,29 @@ def _test(classifier: Classifier, intake: Intake, labelled_only: np.ndarray | No
         left_out=test["excluded"][test["excluded"] != ""].value_counts().to_dict(),
     )
 
-# %% ../nbs/api/415_training.ipynb #cdddf36a
-def _save(run: Run, intake: Intake, seed: int, overwrite: bool) -> None:
+# %% ../nbs/api/415_training.ipynb #9f37221b
+def _save(run: Run, intake: Intake, seed: int, overwrite: bool, patient_pattern: str | None) -> None:
     counts, fitted = intake.labelled["label"].value_counts().to_dict(), run.fit
     training = {"seed": seed, "labelled": counts, "unlabelled": len(intake.pool), "unlabelled_used": len(fitted.pool)}
     save_model(run.classifier, run.folder / "model", training | {"pool_mix": run.pool_mix}, overwrite)
     tables = {
         USED_LABELS: as_sheet(intake.labelled),
         USED_TEST: as_sheet(intake.test),
+        LEFT_POOL: as_sheet(intake.left_pool).assign(reason=intake.left_pool["excluded"]),
         "history.csv": fitted.history.rename_axis("epoch").reset_index(),
         "unreadable.csv": pd.DataFrame({"reason": list(intake.unreadable.values())}),
         "filter.csv": pd.DataFrame() if fitted.ood is None else fitted.ood.decisions(),
     }
     replace_tables(run.folder, tables)
+    remember_pattern(run.folder, patient_pattern)
+    for name in (CHECKPOINT, BASELINE_CHECKPOINT):
+        (run.folder / name).unlink(missing_ok=True)
 
-
+# %% ../nbs/api/415_training.ipynb #7470b761
 def _report_data(run: Run, found: Assessment, intake: Intake, seed: int) -> ReportData:
-    classifier, ood, is_scored = run.classifier, run.fit.ood, run.test is not None and len(run.test.truth)
-    shown = (
-        (_scored(intake), run.test.probabilities) if run.test and is_scored else (intake.labelled, found.on_labelled)
-    )
+    classifier, ood, shown = run.classifier, run.fit.ood, (intake.labelled, found.on_labelled)
+    if run.test is not None and len(run.test.truth):
+        shown = intake.scored, run.test.probabilities
     return ReportData(
         classifier.classes,
         np.bincount(class_numbers(classifier.classes, intake.labelled)).tolist(),
@@ -129,7 +142,7 @@ def _report_data(run: Run, found: Assessment, intake: Intake, seed: int) -> Repo
         versions=library_versions(),
     )
 
-# %% ../nbs/api/415_training.ipynb #b1235648
+# %% ../nbs/api/415_training.ipynb #491e62a4
 def train(
     labelled: LabelSource,  # class folders, a spreadsheet or a label table
     unlabelled: PoolSource | None = None,  # folders, files or spreadsheets
@@ -148,18 +161,20 @@ def train(
     out, recipe = Path(out), get_recipe(recipe, **settings)
     require(0 <= seed < 2**63, "seed", "0 or more", seed)
     check_out(out, overwrite)
+    pool = pool_parts(unlabelled)
+    check_inputs_survive(out, [(labelled, USED_LABELS), (test, USED_TEST), *[(part, "") for part in pool]])
     with only_main_speaks(), keeping_pixels(recipe.size):
-        intake = gather(labelled, unlabelled, test, columns, patient_pattern)
+        intake = gather(labelled, pool, test, columns, patient_pattern)
         notify(repr(intake))
         if scheduler and intake.pool:
             embed_pool(intake.pool, recipe, scheduler)
         labelled_only = _labelled_only(intake, recipe, seed, out)
-        fitted = fit(intake.labelled, intake.pool, recipe, seed, checkpoint=out / "checkpoint.pt")
+        fitted = fit(intake.labelled, intake.pool, recipe, seed, checkpoint=out / CHECKPOINT)
         found = assess(fitted, intake.labelled)
         run = Run(out, found.classifier, fitted, found.pool_mix)
         if not is_main_process():
             return run
-        _save(run, intake, seed, overwrite)
+        _save(run, intake, seed, overwrite, patient_pattern)
         run.test = _test(run.classifier, intake, labelled_only if fitted.pool else None, out)
     with quiet():
         run.audit = audit_intake(intake, fitted.ood)

@@ -229,3 +229,13 @@ def test_real_films_have_two_duplicates_and_a_shortcut(shared):
         [groups.get_group(key).sample(40, random_state=0) for key in [("cohen", "covid"), ("nih", "normal")]]
     )
     assert [probe.alarm for probe in run_probes(few, intake.sketches).values()] == [True] * 3
+
+
+def test_a_shortcut_in_one_set_is_said_to_lie_there(tmp_path):
+    labelled = write_phantoms(tmp_path, 12, 8, size=32)
+    labelled.loc[labelled["label"] == "opacity", "source"] = "south"
+    test = write_phantoms(tmp_path, 30, 30, first_seed=100, size=32)
+    result = audit(labelled, None, test, filter="none")
+    (finding,) = [finding for finding in result.findings if finding.check == "source"]
+    assert result.probes["source"].auc < 0.6 and result.probes["source"].by_set == {"labelled": 1, "test": 0.5}
+    assert "predicts the label in the labelled set (AUC 1.00 there" in finding.message

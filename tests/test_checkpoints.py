@@ -1,9 +1,11 @@
 from itertools import count
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
+from ssdl_fastai import training
 from ssdl_fastai.all import get_recipe
 from ssdl_fastai.checkpoints import Checkpoint
 from ssdl_fastai.hardware import choose_device, seeded
@@ -76,7 +78,7 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, interval, stop_at, left,
     assert next(resumed.steps) == left and f"Resuming after step {15 - left}" in capsys.readouterr().err
     assert torch.equal(weights(resumed), weights(unbroken))
     assert trained.history.equals(expected.history) and (trained.watched == expected.watched).all()
-    assert not list(path.parent.iterdir())
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_it_resumes_twice(path, monkeypatch):
@@ -115,14 +117,15 @@ def test_a_stale_or_damaged_checkpoint_is_never_used(change, path, capsys):
     assert next(route.steps) == 15 and "training from the start" in capsys.readouterr().err
 
 
-def test_the_real_route_resumes(phantoms, tiny, path, monkeypatch, capsys):
-    from ssdl_fastai.fitting import fit
-
-    def train():
-        recipe = get_recipe("finetune", **tiny | {"size": 32, "batch_size": 4, "filter": "none"})
-        return fit(phantoms.labelled, phantoms.pool, recipe, watch=phantoms.pool[:4], checkpoint=path).watched
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "after_fit", lambda self: None)
-        unbroken = train()
-    assert (train() == unbroken).all() and "Resuming after step 3" in capsys.readouterr().err
+def test_train_keeps_both_fits_until_the_model_is_saved(phantoms, tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Checkpoint, "longest_share", 1e9)
+    settings = tiny | {"recipe": "finetune", "size": 32, "batch_size": 4, "steps_per_epoch": 2, "filter": "none"}
+    sets = phantoms.labelled, phantoms.pool[:6], phantoms.test[4:8]
+    unbroken = training.train(*sets, out=tmp_path / "unbroken", **settings)
+    with patch.object(training, "assess", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        training.train(*sets, out=tmp_path / "run", **settings)
+    resumed = training.train(*sets, out=tmp_path / "run", **settings)
+    assert capsys.readouterr().err.count("Resuming after step 2") == 2
+    assert (resumed.test.probabilities == unbroken.test.probabilities).all()
+    assert (resumed.test.labelled_only == unbroken.test.labelled_only).all()
+    assert not list(tmp_path.rglob("*.pt"))

@@ -1,9 +1,11 @@
 """Two CPU processes on loopback. The launcher runs this file as their script."""
 
+import io
 import os
 import socket
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
@@ -14,13 +16,15 @@ from fastai.vision.all import Callback, DataLoader, DataLoaders, Learner, accura
 from test_checkpoints import SmallRoute, run, weights
 from torch import nn
 
-from ssdl_fastai.all import MixMatch, PBCLoss, get_recipe, write_phantoms
+from ssdl_fastai import cli
+from ssdl_fastai.all import MixMatch, PBCLoss, get_recipe, load_model, write_phantoms
 from ssdl_fastai.checkpoints import Checkpoint
 from ssdl_fastai.distributed import distributed
 from ssdl_fastai.fitting import fit
 from ssdl_fastai.freematch import FreeMatch
 from ssdl_fastai.processes import is_main_process, process_rank
 
+ROUTES = ["default", "finetune"]
 pytestmark = pytest.mark.skipif(not find_spec("accelerate"), reason="needs the distributed extra")
 
 
@@ -66,6 +70,21 @@ def fine_tune(folder):
     return [value.double().abs().sum().item() for value in fitted.route.classifier().state_dict().values()]
 
 
+def whole_command(folder):
+    "`ssdl train` on both routes. Every process reads the same images."
+    settings = ["weights=none", "backbone=test_resnet", "size=32", "epochs=2", "steps_per_epoch=1", "device=cpu"]
+    arguments = [folder / "labelled0", "--unlabelled", folder / "pool0", "--test", folder / "pool0" / "test"]
+    if is_main_process():
+        write_phantoms(arguments[-1], 2, 2, first_seed=200, size=32)
+    torch.distributed.barrier()
+    arguments += [f"--set={setting}" for setting in settings]
+    with redirect_stdout(io.StringIO()) as out:
+        statuses = [
+            cli.main(["train", *map(str, arguments), f"--recipe={name}", f"--out={folder / name}"]) for name in ROUTES
+        ]
+    return statuses, out.getvalue().count("Verdict")
+
+
 def interrupted(folder):
     Checkpoint.interval, Checkpoint.longest_share = 0, 1e9
     run(unbroken := SmallRoute(), None, method="softmatch")
@@ -88,6 +107,7 @@ def main(folder):
     with patch.object(torch.Tensor, "cuda", lambda self: self):  # fastai's own context sends indices through CUDA
         results["stock"] = own_learner(MixMatch, lambda learn: learn.distrib_ctx(sync_bn=False, cpu=True))
     results |= {"route": fine_tune(folder), "interrupted": interrupted(folder), "main": is_main_process()}
+    results |= {"command": whole_command(folder), "folder": str(folder)}
     torch.save(results, folder / f"{process_rank()}.pt")
     torch.distributed.destroy_process_group()
 
@@ -123,6 +143,13 @@ def test_own_learners_see_different_items_and_end_equal(processes, name):
 def test_the_fine_tune_route_ends_equal(processes):
     assert processes[0]["route"] == processes[1]["route"]
     assert [process["main"] for process in processes] == [True, False]
+
+
+def test_the_command_writes_one_run(processes):
+    assert [process["command"] for process in processes] == [([0, 0], 2), ([0, 0], 0)]
+    for folder in (Path(processes[0]["folder"], name) for name in ROUTES):
+        assert load_model(folder).classes == ["normal", "opacity"] and (folder / "report.html").is_file()
+        assert not [*folder.glob("*.pt"), *folder.glob(".*")]
 
 
 def test_a_distributed_run_resumes(processes):

@@ -1,7 +1,7 @@
-"""Imports point downwards only. A notebook's first digit is its layer."""
+"""The notebooks can be read in order: each imports only from those with lower numbers, in its examples too."""
 
 import ast
-from graphlib import TopologicalSorter
+import json
 from pathlib import Path
 
 import pytest
@@ -9,10 +9,8 @@ import pytest
 import ssdl_fastai
 
 PACKAGE = Path(ssdl_fastai.__file__).parent
-LAYERS = {
-    notebook.stem.split("_", 1)[1]: int(notebook.name[0])
-    for notebook in (Path(__file__).parent.parent / "nbs" / "api").glob("*.ipynb")
-}
+NOTEBOOKS = {path.stem[4:]: path for path in sorted((Path(__file__).parent.parent / "nbs" / "api").glob("*.ipynb"))}
+NUMBERS = {name: int(path.name[:3]) for name, path in NOTEBOOKS.items()}
 
 
 def own_imports(source):
@@ -29,7 +27,9 @@ def own_imports(source):
 
 @pytest.fixture(scope="module")
 def imports():
-    return {file.stem: own_imports(file.read_bytes()) for file in PACKAGE.glob("[!_]*.py")}
+    cells = {name: json.loads(path.read_bytes())["cells"] for name, path in NOTEBOOKS.items()}
+    code = {name: ["".join(cell["source"]) for cell in cells[name] if cell["cell_type"] == "code"] for name in cells}
+    return {name: own_imports("\n".join(code[name])) for name in code}
 
 
 def test_every_kind_of_import_is_seen():
@@ -37,16 +37,14 @@ def test_every_kind_of_import_is_seen():
     assert own_imports(source) == set("abcd")
 
 
-def test_every_module_has_a_notebook(imports):
-    assert set(imports) == set(LAYERS)
+def test_every_module_has_a_notebook_with_a_number_of_its_own():
+    assert {file.stem for file in PACKAGE.glob("[!_]*.py")} == set(NUMBERS)
+    assert len(set(NUMBERS.values())) == len(NUMBERS)
 
 
-def test_no_module_imports_from_a_higher_layer(imports):
-    assert not [(name, other) for name in imports for other in imports[name] if LAYERS[other] > LAYERS[name]]
-
-
-def test_imports_form_no_cycle(imports):
-    TopologicalSorter(imports).prepare()
+def test_no_notebook_imports_from_a_later_one(imports):
+    assert "fitting" in imports["training"]
+    assert not [(name, other) for name in imports for other in imports[name] if NUMBERS[other] > NUMBERS[name]]
 
 
 def test_recipes_and_the_command_line_import_nothing_heavy(python):

@@ -15,7 +15,7 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 from test_images import GREY, dicom, saved
 
-from ssdl_fastai.images import find_images
+from ssdl_fastai.folders import find_images
 from ssdl_fastai.limits import MAX_IMAGE_BYTES, MAX_TABLE_BYTES
 
 UNDER_A_CAP = """
@@ -117,6 +117,7 @@ def test_a_bomb_with_no_extension_is_found_rather_than_lost(tmp_path):
 
 def test_pydicom_is_imported_only_for_dicom(tmp_path, python):
     Image.fromarray(np.zeros((8, 8), np.uint8)).save(tmp_path / "a.png")
-    code = "import sys; from ssdl_fastai.images import *; file = find_images(sys.argv[1])[0]; "
+    code = "import sys; from ssdl_fastai.images import *; from ssdl_fastai.folders import *; "
+    code += "file = find_images(sys.argv[1])[0]; "
     code += "read_image(file); tagged_patient(file); print('pydicom' in sys.modules)"
     assert python(code, tmp_path).strip() == "False"

@@ -184,3 +184,9 @@ def test_heat_on_the_border():
     heat = np.zeros((32, 32))
     heat[0, 0], heat[16, 16] = 1, 0.25
     assert border_shares(heat) == pytest.approx((0.8, 0.4375))
+
+
+def test_the_verdict_names_what_the_warnings_are_about():
+    findings = [finding("shortcut"), finding("shortcut"), finding("duplicates"), finding("test_size")]
+    text = answers(ReportData(["a", "b"], [1, 1], findings=findings))["What the audit found"].text
+    assert text.startswith("4 warnings, about a shortcut, duplicates and the size of the test set.")

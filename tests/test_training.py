@@ -43,7 +43,7 @@ def test_train_then_predict_offline_in_a_new_process(recipe, phantoms, options, 
         recipe,
         *options,
     )
-    assert done.status == 0 and "Training" in done.err
+    assert done.status == 0 and "Labelled: 8 normal, 2 opacity" in done.err and "\r" not in done.err
     assert [line.split("  ")[0] for line in done.out.splitlines()[:4]] == [
         "balanced accuracy",
         "recall normal",
