@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Familiarity']
 
-# %% ../nbs/api/225_familiarity.ipynb #732b5758
+# %% ../nbs/api/225_familiarity.ipynb #9765f99b
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# %% ../nbs/api/225_familiarity.ipynb #93959392
+# %% ../nbs/api/225_familiarity.ipynb #cafd1a77
 class Familiarity(nn.Module):
     "Maps `(batch, features)` to each row's distance as a multiple of the limit. Above 1 is unfamiliar."
 

@@ -10,7 +10,6 @@ import ctypes
 import os
 import platform
 import random
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -25,9 +24,9 @@ def choose_device(name: str = "auto") -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         name = next(kind for kind, present in available.items() if present)
-    kind, _, number = name.partition(":")
-    count = torch.cuda.device_count() if kind == "cuda" else 1
-    if not (re.fullmatch(r"[a-z]+(:(0|[1-9][0-9]*))?", name) and available.get(kind) and int(number or 0) < count):
+    kind, colon, number = name.partition(":")
+    numbers = map(str, range(torch.cuda.device_count() if kind == "cuda" else 1))
+    if not available.get(kind) or (colon and number not in numbers):
         raise InputError(f"The device '{name}' is not available here. Use 'auto' or 'cpu'.")
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]))

@@ -32,8 +32,8 @@ from .presets import DEFAULT_BACKBONE, FILTERS, filter_share
 def _distinct_rows(features: np.ndarray) -> np.ndarray:
     "A mask of the rows that are not a copy, or nearly a copy, of an earlier one."
     distances = euclidean_distances(features, squared=True)
-    close = distances <= max(0.02 * np.median(distances), 1e-12 * np.square(features).sum(1).max())
-    return ~np.tril(close, -1).any(1)
+    nearest = np.array([row[:place].min(initial=np.inf) for place, row in enumerate(distances)])
+    return nearest > max(0.02 * np.median(distances, overwrite_input=True), 1e-12 * np.square(features).sum(1).max())
 
 
 def _as_items(source: Any) -> Any:

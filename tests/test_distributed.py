@@ -67,7 +67,7 @@ def fine_tune(folder):
     pool = write_phantoms(folder / f"pool{process_rank()}", 4, 4, first_seed=100, size=32)["file"].tolist()
     settings = {"weights": "none", "size": 32, "epochs": 1, "steps_per_epoch": 2, "batch_size": 2, "device": "cpu"}
     fitted = fit(labelled, pool, get_recipe("finetune", filter="none", **settings))
-    return [value.double().abs().sum().item() for value in fitted.route.classifier().state_dict().values()]
+    return [value.double().abs().sum().item() for value in fitted.learner.model.state_dict().values()]
 
 
 def whole_command(folder):
