@@ -25,9 +25,12 @@ website:
         contents:
           - manual/data.md
           - manual/commands.md
+          - manual/recipes.md
           - manual/audit.md
           - manual/report.md
+          - manual/callbacks.md
           - manual/export.md
+          - manual/large.md
           - manual/studies.md
       - section: Papers
         contents: papers/*.ipynb
