@@ -1,4 +1,4 @@
-"""The sweep and the ablation, on drawn splits. The defaults were chosen on seeds from 1000 up."""
+"""The sweep and the ablation, on drawn splits. None of their seeds was used to choose the defaults."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.preprocessing import StandardScaler, normalize
 
-from ssdl_fastai.all import SplitDesign, draw_split, get_recipe, read_labels
+from ssdl_fastai.all import SplitDesign, draw_split, get_recipe, read_labels, write_phantoms
 from ssdl_fastai.fitting import Fit
 
 SCRATCH = TemporaryDirectory()
@@ -26,6 +26,7 @@ TASKS = {  # the positive class, the negative class, the foreign images and the 
     "ChestX-ray8": (["nih/pneumonia"], ["nih/normal"], [*NORMAL, *ODDITIES], 100),
     "viral or bacterial": (["kermany/viral"], ["kermany/bacterial"], ["nih/normal", *ODDITIES], 80),
     "digits, odd or even": (list("1357"), list("0246"), list("89"), 200),
+    "phantoms": (["north/opacity"], ["north/normal"], ["south/normal", "east/opacity"], 120),
 }
 CONDITIONS = [  # labels, pool size, % positive and % foreign
     *[(20, 160, positive, 0) for positive in (0, 10, 30, 50, 70, 90)],
@@ -37,14 +38,23 @@ CONDITIONS = [  # labels, pool size, % positive and % foreign
 
 
 @cache
-def collection(is_digits: bool) -> pd.DataFrame:
-    if not is_digits:
-        return read_labels(shared() / "cxr" / "index.csv")
+def x_rays() -> pd.DataFrame:
+    return read_labels(shared() / "cxr" / "index.csv")
+
+
+@cache
+def phantoms() -> pd.DataFrame:
+    sets = [(320, 270, "north", 10_000), (65, 0, "south", 11_000), (0, 65, "east", 12_000)]
+    return pd.concat([write_phantoms(Path(SCRATCH.name, "phantoms"), *one) for one in sets], ignore_index=True)
+
+
+@cache
+def digit_images() -> pd.DataFrame:
     digits = load_digits()
     for number, (image, label) in enumerate(zip(digits.images, digits.target, strict=True)):
-        (folder := Path(SCRATCH.name, str(label))).mkdir(exist_ok=True)
+        (folder := Path(SCRATCH.name, "digits", str(label))).mkdir(parents=True, exist_ok=True)
         Image.fromarray((image * 255 / 16).astype(np.uint8)).save(folder / f"{number:04}.png")
-    return read_labels(SCRATCH.name)
+    return read_labels(Path(SCRATCH.name, "digits"))
 
 
 def design(task: str, labels: int, pool: int, positive: int, foreign: int) -> SplitDesign:
@@ -72,8 +82,9 @@ def logistic(fitted: Fit, split: pd.DataFrame) -> dict[str, float]:
 
 def sweep() -> Cells:
     def measure(task: str, condition: tuple[int, ...]) -> Iterator[dict[str, Any]]:
-        for seed in range(30):
-            split = draw_split(collection(task.startswith("digits")), design(task, *condition), seed)
+        collection = {"digits, odd or even": digit_images, "phantoms": phantoms}.get(task, x_rays)()
+        for seed in range(30, 60):
+            split = draw_split(collection, design(task, *condition), seed)
             fitted, score = fitted_on(split, get_recipe(), seed)
             yield {"seed": seed, "ours": score, **logistic(fitted, split)}
 
@@ -115,10 +126,10 @@ def ablation() -> Cells:
 
     @cache
     def split(task: str, seed: int) -> pd.DataFrame:
-        return draw_split(collection(False), designs[task], seed)
+        return draw_split(x_rays(), designs[task], seed)
 
     def measure(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        for seed in range(100, 115):
+        for seed in range(200, 215):
             yield {"seed": seed} | {
                 task: fitted_on(split(task, seed), get_recipe(**settings), seed)[1] for task in designs
             }

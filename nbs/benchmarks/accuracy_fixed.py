@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from accuracy_drawn import collection, design
+from accuracy_drawn import design, x_rays
 from accuracy_tools import Cells, fitted_on, roles, shared
 from PIL import Image
 from speed_tools import command
@@ -29,7 +29,7 @@ def splits(task: str) -> dict[int, pd.DataFrame]:
     "The fixed splits of a task, or ten drawn ones of a hard task."
     if (file := shared() / "cxr" / "splits" / f"{task}.csv").exists():
         return read_splits(file)
-    return {seed: draw_split(collection(False), design(task, 20, 160, 50, 0), seed) for seed in range(10)}
+    return {seed: draw_split(x_rays(), design(task, 20, 160, 50, 0), seed) for seed in range(10)}
 
 
 def not_x_rays() -> dict[str, list[Path]]:
