@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Severity', 'Finding', 'Audit']
 
-# %% ../nbs/api/306_findings.ipynb #e44f47d5
+# %% ../nbs/api/306_findings.ipynb #e21f889d
 import json
 from dataclasses import asdict, dataclass, field
 from html import escape
@@ -14,12 +14,12 @@ from typing import Literal
 from .messages import first_few
 from .probes import Probe
 
-# %% ../nbs/api/306_findings.ipynb #641d851b
+# %% ../nbs/api/306_findings.ipynb #7ae9991c
 Severity = Literal["error", "warning", "info"]
 _COLOURS = {"error": "#c62828", "warning": "#e08a00", "info": "#5b7c99"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Finding:
     "One thing that a check found. The message says what it means and what to do, and holds no patient id."
 
@@ -28,7 +28,7 @@ class Finding:
     message: str
     files: tuple[str, ...] = ()
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         unnamed = () if "\n" in self.message else self.files  # a message with a list names its own
         return f"{self.severity.upper()} [{self.check}] {self.message}{first_few(unnamed, 6)}"
 
@@ -41,7 +41,7 @@ class Finding:
             f'<div style="white-space: pre-wrap">{escape(self.message)}</div>{files if self.files else ""}</div>'
         )
 
-# %% ../nbs/api/306_findings.ipynb #539ba7ed
+# %% ../nbs/api/306_findings.ipynb #2a0a7cd6
 @dataclass(repr=False)
 class Audit:
     "The findings about a labelled set, a pool and a test set."

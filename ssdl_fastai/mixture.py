@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['class_memberships', 'pool_trust']
 
-# %% ../nbs/api/222_mixture.ipynb #42306c67
+# %% ../nbs/api/222_mixture.ipynb #e3385b2f
+from math import log
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .linear import class_means
 
-# %% ../nbs/api/222_mixture.ipynb #baddc950
+# %% ../nbs/api/222_mixture.ipynb #2b848b7f
 _COMPONENTS, _SHRINKAGE, _LABEL_WEIGHT, _ROUNDS = 12, 0.6, 4.0, 15
 
 
@@ -33,8 +35,8 @@ def class_memberships(points: Tensor, labels: Tensor) -> Tensor:
         mix = guessed.sum(0) + 1
     return torch.cat([known, guessed]).float()
 
-# %% ../nbs/api/222_mixture.ipynb #61a52be1
-_NO_TRUST, _FULL_TRUST = 0.2, 0.7
+# %% ../nbs/api/222_mixture.ipynb #aa6daffa
+_NO_TRUST, _FULL_TRUST = 0.3, 0.55
 
 
 def pool_trust(points: Tensor, labels: Tensor, memberships: Tensor) -> float:
@@ -44,5 +46,6 @@ def pool_trust(points: Tensor, labels: Tensor, memberships: Tensor) -> float:
         return 0.0
     sides = class_means(memberships[:n], points[:n]), class_means(memberships[n:] + 1e-6, points[n:])
     labelled, pool = ((means - means.mean(0)).flatten() for means in sides)
-    cosine = F.cosine_similarity(labelled, pool, dim=0)
-    return float(((cosine - _NO_TRUST) / (_FULL_TRUST - _NO_TRUST)).clamp(0, 1))
+    doubt = torch.special.entr(memberships[n:]).sum(1).mean() / log(memberships.shape[1])
+    agreement = F.cosine_similarity(labelled, pool, dim=0) * (1 - doubt)
+    return float(((agreement - _NO_TRUST) / (_FULL_TRUST - _NO_TRUST)).clamp(0, 1))

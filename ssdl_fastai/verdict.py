@@ -111,7 +111,7 @@ def _unlabelled(data: ReportData) -> Statement:
     gain, low, high = (100 * value for value in data.test.gain)
     text = (
         f"With {used}, balanced accuracy differs by {gain:+z.1f} points from that of a labelled-only model "
-        f"on the same test images (95% interval {low:+.1f} to {high:+.1f})."
+        f"on the same test images (95% interval {low:+z.1f} to {high:+z.1f})."
     )
     if low > 0:
         return Statement(topic, "good", f"Yes. {text}")

@@ -6,7 +6,9 @@ from ssdl_fastai.all import get_recipe
 from ssdl_fastai.fitting import fit
 from ssdl_fastai.hardware import choose_device, uses_float16
 
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+def gpu(test):
+    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")(test))
 
 
 def test_only_cards_without_bfloat16_get_float16_and_each_process_its_own_card(monkeypatch):

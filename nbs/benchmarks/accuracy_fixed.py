@@ -106,6 +106,6 @@ def usb() -> Cells:
         report = command(sys.executable, *scripts, "fixmatch", "--imb", "abc", "--task", task, "--seed", seed)
         yield {"task": task, "seed": seed, "usb": json.loads(report.splitlines()[-2])["test_balanced_accuracy"]}
 
-    for seed in range(3):
+    for seed in range(2):
         for task in PNEUMONIA_TASKS:
             yield f"{task}|{seed}", partial(measure, task, seed)
