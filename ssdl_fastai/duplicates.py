@@ -35,13 +35,16 @@ def _detail(values: np.ndarray) -> np.ndarray:
     return _unit(fine.reshape(-1, SIDE * SIDE)) * ~is_blank(values)[:, None]
 
 # %% ../nbs/api/121_duplicates.ipynb #0991cfe7
+_AGREEMENT = 0.97  # the least that the details of two copies have
+
+
 def are_copies(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     "For two stacks of sketches, whether each pair shows one picture."
     agreement = (_detail(first) * _detail(second)).sum(1)
     gap = np.abs(_blurred(standardised(first) - standardised(second), 1)).max((1, 2))
     tint = np.abs(properties(first, "redness", "blueness") - properties(second, "redness", "blueness")).max(1)
     side = np.minimum(properties(first, "width", "height"), properties(second, "width", "height")).min(1)
-    alike = (agreement > 0.97) & (gap < 0.25) | (agreement > 0.99) & (gap < 0.45)  # another window widens the gap
+    alike = (agreement > _AGREEMENT) & (gap < 0.25) | (agreement > 0.99) & (gap < 0.45)  # a new window widens the gap
     return np.where(side < SIDE, (agreement > 0.999) & (gap < 0.02), alike) & (tint < 8)
 
 # %% ../nbs/api/121_duplicates.ipynb #a664d4a8
@@ -76,12 +79,15 @@ def _search_leaf(rows: np.ndarray, codes: np.ndarray, values: np.ndarray, parent
     np.fill_diagonal(likeness, 0)
     hopeful = np.flatnonzero(likeness.max(1) > 0.945)  # allows for the projection's error
     rows, likeness = rows[hopeful], likeness[np.ix_(hopeful, hopeful)]
+    detail = _detail(values[rows])
     while len(rows):
         roots = _roots(parents, rows)
         likeness[roots[:, None] == roots] = 0
         first = np.flatnonzero(likeness.max(1) > 0.945)
         second = likeness[first].argmax(1)
-        if not len(first) or not (same := are_copies(values[rows[first]], values[rows[second]])).any():
+        same = np.einsum("ij,ij->i", detail[first], detail[second]) > _AGREEMENT  # rules out most lookalikes cheaply
+        same[same] = are_copies(values[rows[first[same]]], values[rows[second[same]]])
+        if not same.any():
             return
         likeness[first, second] = likeness[second, first] = 0
         _join(parents, rows[first[same]], rows[second[same]])

@@ -64,7 +64,7 @@ def atomic_folder(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
         shutil.rmtree(previous, ignore_errors=True)
 
 # %% ../nbs/api/002_storage.ipynb #c3369e3f
-@lru_cache(maxsize=200_000)
+@lru_cache(maxsize=2_000_000)  # a pool that outgrew this would be read again by every stage
 def _digest(path: str, stamp: tuple[int, ...]) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -24,7 +24,7 @@ ODDITIES = ["hannover/covid", "cohen/ct", "cohen/lateral", "bccd/blood"]
 TASKS = {  # the positive class, the negative class, the foreign images and the size of the test set
     "pneumonia": (PNEUMONIA, NORMAL, ["nih/normal", *ODDITIES], 200),
     "ChestX-ray8": (["nih/pneumonia"], ["nih/normal"], [*NORMAL, *ODDITIES], 100),
-    "viral or bacterial": (["kermany/viral"], ["kermany/bacterial"], ["nih/normal", *ODDITIES], 80),
+    "viral or bacterial": (["kermany/viral"], ["kermany/bacterial"], ["nih/normal", *ODDITIES], 72),
     "digits, odd or even": (list("1357"), list("0246"), list("89"), 200),
     "phantoms": (["north/opacity"], ["north/normal"], ["south/normal", "east/opacity"], 120),
 }
