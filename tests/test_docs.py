@@ -24,6 +24,12 @@ def prose(page):
     return re.sub(r"(?s)```.*?```|\$\$.*?\$\$", "", text)
 
 
+def shown(notebook):
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    return "".join(line for output in outputs for line in output.get("text") or output["data"].get("text/plain", ""))
+
+
 def anchors(page):
     headings = re.findall(r"(?m)^#+ (.*)", prose(page))
     return {re.sub(r"[^\w -]", "", heading).strip().lower().replace(" ", "-") for heading in headings}
@@ -63,3 +69,8 @@ def test_the_site_checker_finds_dead_links(tmp_path):
     (tmp_path / "index.html").write_text("".join(f'<a href="{link}"></a>' for link in alive + dead))
     assert dead_links(tmp_path) == ["a b.html: gone.png", *(f"index.html: {link}" for link in dead)]
     assert dead_links(tmp_path / "unbuilt")
+
+
+def test_saved_outputs_name_no_local_folder():
+    local = re.compile(r"site-packages|(?<![\w.~])/(?:tmp|home|root|Users)/")
+    assert not [page.name for page in PAGES if page.suffix == ".ipynb" and local.search(shown(page))]
