@@ -74,18 +74,20 @@ def _join(parents: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
         np.minimum.at(parents, second, first)
 
 # %% ../nbs/api/121_duplicates.ipynb #ca7a6a71
-def _search_leaf(rows: np.ndarray, codes: np.ndarray, values: np.ndarray, parents: np.ndarray) -> None:
+def _search_leaf(
+    rows: np.ndarray, codes: np.ndarray, details: np.ndarray, values: np.ndarray, parents: np.ndarray
+) -> None:
     likeness = codes[rows] @ codes[rows].T
     np.fill_diagonal(likeness, 0)
     hopeful = np.flatnonzero(likeness.max(1) > 0.945)  # allows for the projection's error
     rows, likeness = rows[hopeful], likeness[np.ix_(hopeful, hopeful)]
-    detail = _detail(values[rows])
+    detail = _unit(details[rows].astype(np.float32))
     while len(rows):
         roots = _roots(parents, rows)
         likeness[roots[:, None] == roots] = 0
         first = np.flatnonzero(likeness.max(1) > 0.945)
         second = likeness[first].argmax(1)
-        same = np.einsum("ij,ij->i", detail[first], detail[second]) > _AGREEMENT  # rules out most lookalikes cheaply
+        same = np.einsum("ij,ij->i", detail[first], detail[second]) > _AGREEMENT - 0.003  # allows for the rounding
         same[same] = are_copies(values[rows[first[same]]], values[rows[second[same]]])
         if not same.any():
             return
@@ -100,9 +102,13 @@ def copy_groups(values: np.ndarray, same_as: np.ndarray | None = None) -> np.nda
     if len(rows) < 2:
         return parents
     projection = rng.standard_normal((SIDE * SIDE, _WIDTH), np.float32)
-    codes = np.concatenate([_unit(_detail(values[start : start + 256]) @ projection) for start in rows[::256]])
+    codes, details = np.empty((len(rows), _WIDTH), np.float32), np.empty((len(rows), SIDE * SIDE), np.int8)
+    for part in (slice(start, start + 256) for start in rows[::256]):
+        detail = _detail(values[part])
+        codes[part] = _unit(detail @ projection)
+        details[part] = np.rint(127 * detail / np.abs(detail).max(1, keepdims=True).clip(1e-9))
     for _ in range(_TREES if len(rows) > _LEAF else 1):
         heights = rng.standard_normal(((len(rows) // _LEAF).bit_length() + 1, _WIDTH), np.float32) @ codes.T
         for leaf in _leaves(rows, heights):
-            _search_leaf(leaf, codes, values, parents)
+            _search_leaf(leaf, codes, details, values, parents)
     return _roots(parents, rows)

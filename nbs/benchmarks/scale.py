@@ -3,8 +3,8 @@
     python nbs/benchmarks/scale.py [IMAGES...]
 
 Pools are made-up 64 px images, and the backbone is ResNet-18 at that size. Each command runs as a program of its own.
-Up to 20,000 images, `train` starts from an empty cache. Above that, the cache is filled with made-up vectors first, so
-the times are those of the stages after embedding, and the two commands that always read pixels are left out.
+Up to 20,000 images, `train` starts from an empty cache. Above that, the cache is filled first, with thumbnails and
+made-up vectors, so the times are those of the stages after embedding. Commands that always read pixels are left out.
 """
 
 import os
@@ -23,6 +23,7 @@ from ssdl_fastai.all import draw_phantom, get_recipe, write_phantoms
 from ssdl_fastai.classifier import backbone_spec
 from ssdl_fastai.embeddings import embed, embedding_shelf
 from ssdl_fastai.hardware import choose_device
+from ssdl_fastai.sketches import sketches
 from ssdl_fastai.storage import file_digest, write_csv
 
 SETTINGS, EMBEDDED_UP_TO = {"backbone": "resnet18.tv_in1k", "size": 64}, 20_000
@@ -83,6 +84,7 @@ def measure(count: int, folder: Path) -> pd.DataFrame:
     }
     if count > EMBEDDED_UP_TO:
         fill_cache(files)
+        sketches(files)
         commands = {name: commands[name] for name in ("train", "filter", "audit", "suggest")}
     rows = [(name, count, *timed(*args)) for name, args in commands.items()]
     return pd.DataFrame(rows, columns=["command", "images", "seconds", "peak GB"]).round(2)
