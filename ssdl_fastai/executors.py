@@ -34,6 +34,7 @@ def _die_with(parent: int) -> None:
 
 def _new_worker() -> Any:
     environment = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore::FutureWarning"}
+    environment["LOKY_MAX_MEMORY_LEAK_SIZE"] = "4e9"  # at its 300 MB, loky takes a loaded network for a leak
     return ProcessPoolExecutor(1, initializer=_die_with, initargs=(os.getpid(),), env=environment)
 
 
