@@ -42,6 +42,7 @@ def steps(bench: Bench) -> Iterator[Row]:
     labelled, pool, _ = bench.split()
     precisions = {"bfloat16": 3} if uses_bfloat16(torch.device(bench.device)) else {}
     for name, size, count in [(NETWORKS[0][0], 32, 3)] if bench.quick else NETWORKS:
+        count *= 4 if bench.device == "cuda" else 1
         options = ["--model", name, "--size", size, "--batch", BATCH, "--steps", count]
         usb = bench.usb("mixmatch", *options)["step_seconds"]
         recipe = get_recipe("finetune", backbone=name, size=size, batch_size=BATCH, filter="none", device=bench.device)
