@@ -25,7 +25,7 @@ def patient_folds(truth: np.ndarray, patients: Sequence[str] | None = None) -> n
     turns = np.unique(ids[order], return_index=True)[1].argsort().argsort()
     return turns[ids] % (FOLDS if truth.size < _MANY_ANSWERS else FOLDS // 2)
 
-
+# %% ../../nbs/api/head/folds.ipynb #5c2671b1
 def _can_hold_out(truth: np.ndarray, folds: np.ndarray, scored: np.ndarray) -> bool:
     return all(len(np.unique(folds[scored & (truth == number)])) > 1 for number in range(max(2, truth.max() + 1)))
 

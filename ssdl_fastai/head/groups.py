@@ -34,21 +34,6 @@ def as_groups(values: Sequence[str], column: str) -> np.ndarray:
     return names.replace("", BLANK).to_numpy()
 
 # %% ../../nbs/api/head/groups.ipynb #27992694
-class Difference(NamedTuple):
-    "One metric in one group, against the other groups of its column."
-
-    column: str
-    group: str
-    metric: str
-    value: float
-    others: float
-    p: float  # after Holm's correction
-
-    @property
-    def is_clear(self) -> bool:
-        return self.p <= 0.05
-
-
 def _recall_test(is_right: np.ndarray, ids: np.ndarray, sides: list[np.ndarray]) -> tuple[float, float, float]:
     recalls = np.array([is_right[side].mean() for side in sides])
     sizes = np.array([effective_size(ids[side]) for side in sides])
@@ -67,6 +52,21 @@ def _auc_test(
         for k in np.unique(truth[side])
     ) / len(np.unique(truth[sides[0]]))
     return aucs[0], aucs[1], 2 * stats.norm.sf(abs(aucs[0] - aucs[1]) / np.sqrt(variance))
+
+# %% ../../nbs/api/head/groups.ipynb #f42fe4e1
+class Difference(NamedTuple):
+    "One metric in one group, against the other groups of its column."
+
+    column: str
+    group: str
+    metric: str
+    value: float
+    others: float
+    p: float  # after Holm's correction
+
+    @property
+    def is_clear(self) -> bool:
+        return self.p <= 0.05
 
 
 def _sides(names: np.ndarray) -> Iterator[tuple[str, list[np.ndarray]]]:

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .blending import blended_head
 from .calibration import calibration_slope
-from .few_labels import blended_head
 from .geometry import Centring, principal_axes
 
 # %% ../../nbs/api/head/guesses.ipynb #24e59138
