@@ -10,7 +10,7 @@ import huggingface_hub as hub  # it imports each of its parts when that is first
 
 from ..core.messages import InputError
 
-# %% ../../nbs/api/encoder/hub.ipynb #9494acf5
+# %% ../../nbs/api/encoder/hub.ipynb #33b931d1
 def weights_error(name: str, error: Exception, remedy: str) -> InputError:
     "What to tell the user when `error` kept the weights of `name` from loading."
     cause = f"{type(error).__name__}: {str(error).partition('\n')[0][:200]}"
@@ -19,7 +19,7 @@ def weights_error(name: str, error: Exception, remedy: str) -> InputError:
 
 OFFLINE_REMEDY = "Connect to the internet once, or give a local file with --weights (weights= in Python)."
 
-
+# %% ../../nbs/api/encoder/hub.ipynb #348a169b
 class NoSuchFile(InputError):
     "A repository or a folder lacks a file."
 

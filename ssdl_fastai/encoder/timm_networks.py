@@ -26,7 +26,7 @@ def timm_config(name: str) -> Any:
         )
     return get_pretrained_cfg(name)
 
-
+# %% ../../nbs/api/encoder/timm_networks.ipynb #34f54257
 def create_alexnet(file: str | None, pretrained: bool) -> nn.Module:
     "AlexNet up to its last convolution."
     network = alexnet(weights=AlexNet_Weights.IMAGENET1K_V1 if pretrained and not file else None)
@@ -35,7 +35,7 @@ def create_alexnet(file: str | None, pretrained: bool) -> nn.Module:
         network.features.load_state_dict({key: stored[f"features.{key}"] for key in network.features.state_dict()})
     return network.features[:-1]  # the last layer is a pooling
 
-
+# %% ../../nbs/api/encoder/timm_networks.ipynb #6c066cd9
 def create_timm(name: str, size: int, depths: int, file: str | None, pretrained: bool, **options: Any) -> nn.Module:
     "A transformer without its head, or any other network as its last `depths` stages."
     options["pretrained"] = pretrained
@@ -49,7 +49,7 @@ def create_timm(name: str, size: int, depths: int, file: str | None, pretrained:
         return timm.create_model(name, num_classes=0, **options)
     return timm.create_model(name, features_only=True, out_indices=tuple(range(-depths, 0)), **options)
 
-
+# %% ../../nbs/api/encoder/timm_networks.ipynb #654f114a
 def check_all_loaded(network: nn.Module, blank: nn.Module) -> None:
     "timm passes over weights that do not fit. A layer that equals its seeded random start was not in the file."
     for (name, loaded), start in zip(network.named_parameters(), blank.parameters(), strict=True):

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..callback.capture import find_stages
 from ..callback.evidence import as_heat, evidence, tracing
-from ..callback.overlays import captioned_overlay, side_by_side
+from ..callback.overlays import as_png, captioned_overlay, side_by_side
 from ..core.messages import require_known
 from ..core.outputs import Outputs
 from ..core.text_tables import any_names
@@ -109,8 +109,7 @@ def explain(
 
     def write(row: int, signed: Tensor, caption: str) -> None:
         picture = captioned_overlay(read_image(files[row]), as_heat(signed).numpy(), caption)
-        picture.save(png := io.BytesIO(), "PNG", compress_level=1)
-        contents = {".png": png.getvalue()}
+        contents = {".png": as_png(picture)}
         if raw:
             np.save(array := io.BytesIO(), signed.numpy())
             contents[".npy"] = array.getvalue()
