@@ -20,8 +20,12 @@ from .calibration import log_odds, with_prior
 from .questions import Question, joined, questions_of
 
 # %% ../../nbs/api/head/decisions.ipynb #3e979ac3
-def by_number(shares: Mapping[str, float], classes: list[str], what: str) -> dict[int, float]:
+type Shares = Mapping[str, float] | None  # by class or finding, like {"opacity": 0.05}
+
+
+def by_number(shares: Shares, classes: list[str], what: str) -> dict[int, float]:
     "The checked `shares` of an option, by class number."
+    shares = shares or {}
     require(isinstance(shares, Mapping), what, f"given by class, like {{'{classes[-1]}': 0.1}}", shares)
     keys = list(map(spelling_key, classes))
     for name, share in shares.items():
@@ -83,15 +87,15 @@ class DecisionRule:
         classes: list[str],
         assumed: np.ndarray,  # the class shares that the model's probabilities assume
         points: Sequence[Sequence[OperatingPoint]] = (),  # for each class
-        prevalence: Mapping[str, float] | None = None,
-        sensitivity: Mapping[str, float] | None = None,
+        prevalence: Shares = None,
+        sensitivity: Shares = None,
         is_calibrated: bool = True,
         multi_label: bool = False,  # the `classes` are findings
     ) -> None:
         self.classes, self.assumed, self.is_calibrated = classes, assumed, is_calibrated
         self.multi_label, self.questions = multi_label, questions_of(classes, multi_label)
-        self.prior = full_prior(self.assumed, by_number(prevalence or {}, self.classes, "prevalence"), multi_label)
-        wanted = by_number(sensitivity or {}, self.classes, "sensitivity")
+        self.prior = full_prior(self.assumed, by_number(prevalence, self.classes, "prevalence"), multi_label)
+        wanted = by_number(sensitivity, self.classes, "sensitivity")
         require(multi_label or len(wanted) < 2, "The sensitivity", "asked for one class", sensitivity)
         self.chosen = {
             number: choose_point(points[number] if points else (), classes[number], share)

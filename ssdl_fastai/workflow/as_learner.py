@@ -6,6 +6,7 @@
 __all__ = ['AsInPrediction', 'load_as_learner']
 
 # %% ../../nbs/api/workflow/as_learner.ipynb #e49ec240
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,13 @@ from PIL import Image
 
 from ..core.messages import InputError, counted, notify, require_known
 from ..core.writing import PathLike
+from ..data.options import USUAL, sheet_options
 from ..data.spreadsheets import spelling_key
-from ..data.tables import read_labels
+from ..data.tables import label_table
 from ..head.decisions import OperatingPoint, finding_thresholds, labels_at
 from ..pixels.resizing import to_pixels
 from .classifier import Classifier
+from .new_labels import narrowed, relabelled
 from .prediction import as_classifier
 
 # %% ../../nbs/api/workflow/as_learner.ipynb #5663ea94
@@ -45,7 +48,7 @@ class _ToPixels(Transform):
     def encodes(self, item: Path | str | Image.Image | np.ndarray) -> TensorImage:
         return TensorImage(to_pixels(item, self.size))
 
-
+# %% ../../nbs/api/workflow/as_learner.ipynb #68dc95a2
 class _ClassOf:
     __name__ = "class_of"  # fastai wraps a nameless callable in a closure, which would be exported as bytecode
 
@@ -102,8 +105,6 @@ class AsInPrediction(Callback):
 
 # %% ../../nbs/api/workflow/as_learner.ipynb #05661621
 class _AtThreshold(CrossEntropyLossFlat):
-    "fastai takes its labels from the loss."
-
     def __init__(self, chosen: dict[int, OperatingPoint]) -> None:
         super().__init__()
         self.chosen = chosen
@@ -116,7 +117,7 @@ class _AtThresholds(BCEWithLogitsLossFlat):
     def decodes(self, probabilities: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         return probabilities > torch.as_tensor(self.thresh).to(probabilities)
 
-
+# %% ../../nbs/api/workflow/as_learner.ipynb #37cf9f4c
 def _for_classes(classifier: Classifier, table: pd.DataFrame) -> tuple[list[Path], list[Any], Any]:
     "The files, the transforms that label them, and the loss."
     class_of = _ClassOf(dict(zip(table["file"], table["label"], strict=True)), classifier.classes)
@@ -142,9 +143,10 @@ def load_as_learner(
     **reading: Any,  # options of `read_labels`, such as images= and where=
 ) -> Learner:
     "The model in `run` as a `Learner`. `labelled` images, such as a test set, fill both of its loaders."
-    classifier, table = as_classifier(run, device), pd.DataFrame(columns=["file", "label"])
+    classifier, options = narrowed(as_classifier(run, device), sheet_options(**reading), USUAL)
+    options, table = replace(options, has_known_findings=False), pd.DataFrame(columns=["file", "label"])
     if labelled is not None:
-        table = read_labels(labelled, findings=reading.pop("findings", classifier.findings), **reading)
+        table = relabelled(label_table(labelled, options), classifier, options)
     files, labelling, loss = (_for_findings if classifier.multi_label else _for_classes)(classifier, table)
     items: list[Any] = files or [Image.new("L", (8, 8))]  # fastai learns its types from one item
     transforms = [[_ToPixels(classifier.recipe.size)], labelling]

@@ -34,18 +34,17 @@ def _warnings(question: Question, on_labelled: np.ndarray, on_pool: np.ndarray) 
         return [f"The model calls every unlabelled image '{pool_answers[0]}'. {advice}"]
     return []
 
-
+# %% ../../nbs/api/workflow/assessment.ipynb #222731f2
 class Assessment(NamedTuple):
     "What `assess` finds."
 
-    on_labelled: np.ndarray  # probabilities
     label_next: list[Path]
     warnings: list[str]
     space: PoolSpace  # of the labelled images and then the pool's sample
 
 
 def assess(fitted: Fit, n_suggestions: int = 8) -> Assessment:
-    "The model's answers on its labels, what to label next, and what is amiss."
+    "What to label next, and what is amiss."
     classifier, seen = fitted.classifier, fitted.seen
     assert seen is not None, "a fit that was only for scoring has not looked at its images"
     on_labelled, on_pool = (classifier.classify(rows)[0].double().numpy() for rows in (seen.labelled, seen.pool))
@@ -56,4 +55,4 @@ def assess(fitted: Fit, n_suggestions: int = 8) -> Assessment:
     rows = choose_next(space, answers, n_suggestions, barred, found=np.concatenate([on_labelled, on_pool]))
     label_next = [seen.pool_files[row - n] for row in rows]
     warnings = [text for question in classifier.questions for text in _warnings(question, on_labelled, on_pool)]
-    return Assessment(on_labelled, label_next, warnings + fitted.warnings, space)
+    return Assessment(label_next, warnings + fitted.warnings, space)

@@ -44,4 +44,4 @@ def demo(out: PathLike | None = None, recipe: str | Recipe = "default") -> tuple
         "10 labels alone": metrics_with_intervals(run.test.truth, alone, run.classifier.classes),
         "with the pool": run.metrics,
     }
-    return out, pd.concat(metrics, names=["model"]).reset_index("model")
+    return out, pd.concat(metrics, names=["model"]).reset_index("model").reset_index(drop=True)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,16 +24,17 @@ from ..core.writing import PathLike
 from ..data.options import Folders, Names, SheetOptions, Where, sheet_options
 from ..data.spreadsheets import read_rows
 from ..data.tables import LabelSource, column_values, label_table
-from ..head.decisions import Interval, by_number
+from ..head.decisions import Interval, Shares, by_number
 from ..head.groups import Difference, as_groups
 from ..head.metrics import metric_name
-from ..report.data import HeldOut
+from ..report.data import HeldOut, ReportData
 from ..report.page import Report, make_report
 from .classifier import Classifier
 from .judging import judge
 from .leaks import Known, known_to, sorted_out
-from .model_folder import load_model, training_record
+from .model_folder import refuse_model_folder, training_record
 from .new_labels import narrowed, relabelled
+from .prediction import as_classifier
 from .run_folder import REPORT, TEST_METRICS
 
 # %% ../../nbs/api/workflow/evaluating.ipynb #3fbeb58f
@@ -59,7 +61,7 @@ def _groups(source: LabelSource, name: str, options: SheetOptions, files: pd.Ser
     values = column_values(source, name, options)
     return as_groups([values.get(os.path.abspath(file), "") for file in files], name)
 
-
+# %% ../../nbs/api/workflow/evaluating.ipynb #479a711b
 def _own_test_aucs(known: Known) -> dict[str, tuple[str, Interval]]:
     if known.folder is None or not (known.folder / TEST_METRICS).is_file():
         return {}
@@ -67,6 +69,18 @@ def _own_test_aucs(known: Known) -> dict[str, tuple[str, Interval]]:
     found = rows.set_index("metric")[["value", "low", "high"]].apply(pd.to_numeric, errors="coerce").dropna()
     names = {name: metric_name("AUC", name) if len(findings) > 1 else "AUC" for name in findings or [""]}
     return {name: ("its own test set", tuple(found.loc[row])) for name, row in names.items() if row in found.index}
+
+
+def _with_origin(data: ReportData, classifier: Classifier, record: dict[str, Any], known: Known) -> ReportData:
+    return replace(
+        data,
+        labelled=[record.get("labelled", {}).get(name, 0) for one in classifier.questions for name in one.classes],
+        labelled_images=record.get("labelled_images"),
+        pool_used=record.get("unlabelled_used", 0),
+        site_labels=record.get("calibrated", {}).get("labelled_images", 0),
+        seed=record.get("seed", 0),
+        usual_auc={**data.usual_auc, **_own_test_aucs(known)},
+    )
 
 # %% ../../nbs/api/workflow/evaluating.ipynb #1373c86a
 _PREDICTIONS, _METRICS, _TAG = "predictions.csv", "metrics.csv", "evaluation"
@@ -79,8 +93,8 @@ def evaluate(
     *,
     out: PathLike,
     by: str | Sequence[str] = (),  # columns of the sheet, for results by group
-    prevalence: Mapping[str, float] | None = None,  # for the predictive values alone: {"opacity": 0.05}
-    sensitivity: Mapping[str, float] | None = None,  # as for `predict`
+    prevalence: Shares = None,  # for the predictive values alone: {"opacity": 0.05}
+    sensitivity: Shares = None,  # as for `predict`
     columns: Mapping[str, str] | None = None,  # by default those of the run's that the sheet has
     patient_pattern: str | None = None,
     images: Folders = None,  # this and the next three are as for `read_labels`
@@ -93,43 +107,24 @@ def evaluate(
     "Score the model in `run` on `labelled` images, and write a report, the predictions and the metrics to `out`."
     out, known = Path(out), known_to(run)
     options = sheet_options(columns, patient_pattern, images, where, skip_missing, findings)
-    classifier = run if isinstance(run, Classifier) else load_model(run, device, backbone)
-    classifier, options = narrowed(classifier, options, known.inputs.options)
+    classifier, options = narrowed(as_classifier(run, device, backbone), options, known.inputs.options)
     classes, rule = classifier.classes, classifier.decision_rule(sensitivity=sensitivity)
     stated = by_number(prevalence or classifier.validation.prevalence, classes, "prevalence")
+    refuse_model_folder(out)
     with sole_writer(out):
         (outputs := Outputs(out)).check([REPORT, _PREDICTIONS, _METRICS], _TAG)
-        test = relabelled(label_table(labelled, options), classifier, options)
-        groups = {
-            name: _groups(labelled, name, options, test["file"]) for name in ([by] if isinstance(by, str) else by)
-        }
+        test, by = relabelled(label_table(labelled, options), classifier, options), [by] if isinstance(by, str) else by
+        groups = {name: _groups(labelled, name, options, test["file"]) for name in by}
         dataset, unchecked = sorted_out(test, classes, known, classifier.recipe.size, classifier.multi_label)
-        counts = (dataset.test["excluded"] == "").to_numpy()
+        scored_groups = {name: own[(dataset.test["excluded"] == "").to_numpy()] for name, own in groups.items()}
         notify(str(rule))
-        data, audit, table = judge(
-            classifier, dataset, rule, {name: all_[counts] for name, all_ in groups.items()}, n_cases=6
-        )
-        record = {} if isinstance(run, Classifier) else training_record(run)
-        data = replace(
-            data,
-            is_evaluation=True,
-            labelled=[record.get("labelled", {}).get(name, 0) for one in classifier.questions for name in one.classes],
-            labelled_images=record.get("labelled_images"),
-            pool_used=record.get("unlabelled_used", 0),
-            site_labels=record.get("calibrated", {}).get("labelled_images", 0),
-            seed=record.get("seed", 0),
-            prevalence=stated,
-            usual_auc={**data.usual_auc, **_own_test_aucs(known)},
-            unchecked=unchecked,
-        )
-        table = table.assign(**{name: values for name, values in groups.items() if name not in table})
+        data, audit, table = judge(classifier, dataset, rule, scored_groups, n_cases=6)
+        data = _with_origin(data, classifier, {} if isinstance(run, Classifier) else training_record(run), known)
+        data = replace(data, is_evaluation=True, prevalence=stated, unchecked=unchecked)
+        table = table.assign(**{name: own for name, own in groups.items() if name not in table})
         report, metrics = make_report(data, out / REPORT), data.all_metrics
-        files: dict[str, bytes | str] = {
-            _PREDICTIONS: csv_file(table),
-            _METRICS: csv_file(metrics),
-            REPORT: report.page,
-        }
-        for name, content in files.items():
-            outputs.write(name, content, _TAG)
+        outputs.write(_PREDICTIONS, csv_file(table), _TAG)
+        outputs.write(_METRICS, csv_file(metrics), _TAG)
+        outputs.write(REPORT, report.page, _TAG)
     assert data.test is not None
     return Evaluation(out, metrics, table, data.differences, data.test, audit, report)

@@ -29,11 +29,11 @@ from ..encoder.backbones import Encoder, make_encoder, place
 from ..head.folds import held_out_probabilities
 from ..head.questions import Question, as_probabilities, class_counts, kinds_of_image, questions_of
 from ..ood.filter import FilterScores, OODFilter
-from ..pixels.loading import load_pixels
-from .classifier import Classifier, Extractor, label_array
+from ..pixels.loading import Loaded, load_pixels
+from .classifier import Classifier, label_array
 from .inference import extract_features
 from .recipes import Recipe
-from .route import Learnt, Route, Training
+from .route import Learnt, Route, Training, assumed_prior, extractor_of
 from .routes import route_of
 from .validation import is_sample, validation_of
 
@@ -58,6 +58,32 @@ def steps_per_epoch(recipe: Recipe, n_labelled: int, n_pool: int) -> int:
 _SAMPLE = 5000  # pool images from which the frozen route estimates its classes
 
 
+class _Pool(NamedTuple):
+    kept: list[Path]
+    sample: Loaded
+    ood: FilterScores | None
+
+
+def _prepared_pool(
+    route: Route, labelled: pd.DataFrame, findings: Sequence[str], files: Sequence[Path], steps: int, seed: int
+) -> _Pool:
+    recipe, ood = route.recipe, None
+    uses_pool = ALL_METHODS[recipe.method].uses_pool
+    kept = list(files) if uses_pool else []
+    if kept and recipe.filter != "none":
+        ood = make_filter(recipe, labelled, findings=findings).apply(kept)
+        ood.announce()
+        kept = ood.remaining
+    enough = max(_SAMPLE, recipe.epochs * steps * recipe.batch_size * process_count())
+    sample = kept if len(kept) <= enough else Random(seed).sample(kept, enough)
+    (loaded := route.load(sample)).report_unreadable()
+    unreadable = {sample[row] for row in loaded.errors}
+    kept = [file for file in kept if file not in unreadable]
+    if uses_pool and not kept:
+        notify("No unlabelled images: training supervised.")
+    return _Pool(kept, loaded, ood)
+
+# %% ../../nbs/api/workflow/fitting.ipynb #18d6acb4
 class Seen(NamedTuple):
     "The features that a finished model finds in its own training images."
 
@@ -98,11 +124,6 @@ class Fit:
         table = self.history.rename_axis("epoch").to_html(border=0, max_rows=20, float_format="{:.3f}".format)
         return f"<p><b>{escape(repr(self))}</b></p>{table}"
 
-
-def _sampled(pool: list[Path], recipe: Recipe, steps: int, seed: int) -> list[Path]:
-    enough = max(_SAMPLE, recipe.epochs * steps * recipe.batch_size * process_count())
-    return pool if len(pool) <= enough else Random(seed).sample(pool, enough)
-
 # %% ../../nbs/api/workflow/fitting.ipynb #056fa65a
 def _usual_maps(classifier: Classifier, files: list[Path], labels: Tensor) -> Tensor:
     if (n_classes := len(classifier.classes)) > 8:
@@ -125,14 +146,14 @@ def _finished(
 ) -> tuple[Classifier, Seen | None, np.ndarray | None]:
     spec, multi_label = route.ood_spec if tells_unfamiliar else None, labels.ndim == 2
     ood_backbone = make_encoder(spec).eval().requires_grad_(False) if spec else None
-    extractor = Extractor(learnt.backbone, route.parts, route.recipe.mirror, bool(route.cached_views), ood_backbone)
+    extractor = extractor_of(route, learnt.backbone, ood_backbone)
     familiarity, seen = extractor.blank_familiarity(), None
     if tells_unfamiliar:
         files = Random(0).sample(sample, min(len(sample), route.pool_rows))
         seen = Seen(extract_features(extractor, labelled["file"].tolist()), extract_features(extractor, files), files)
         familiarity = extractor.fit_familiarity(seen.labelled, labels, seen.pool)
     counts = np.stack([(labels == 0).sum(0), (labels == 1).sum(0)], 1) if multi_label else np.bincount(labels)
-    prior = route.prior(torch.from_numpy(counts))
+    prior = assumed_prior(torch.from_numpy(counts), route.is_balanced)
     classifier = Classifier(route.recipe, classes, extractor, learnt.readout, prior, familiarity, multi_label)
     classifier, held_out = place(classifier, learnt.backbone.device), None
     if seen:
@@ -159,7 +180,7 @@ def _one_epoch(
     curves = [] if watched is None else [as_probabilities(training.logits(watched), labels.ndim == 2).numpy()]
     return pd.DataFrame({"train_loss": [loss]}), np.array(curves)
 
-
+# %% ../../nbs/api/workflow/fitting.ipynb #cb2c4d65
 def fit(
     labelled: pd.DataFrame,
     pool: Sequence[Path],
@@ -178,20 +199,8 @@ def fit(
         require(len(found) > 1, "The labelled classes", "two or more", found)
     route, steps = route_of(recipe), steps_per_epoch(recipe, len(labelled), len(pool))
     inputs = route.load(labelled["file"].tolist()).require_all("labelled")
-    uses_pool = ALL_METHODS[recipe.method].uses_pool
-    kept, ood = list(pool) if uses_pool else [], None
-    if kept and recipe.filter != "none":
-        ood = make_filter(recipe, labelled, findings=findings).apply(kept)
-        ood.announce()
-        kept = ood.remaining
-    sample = _sampled(kept, recipe, steps, seed)
-    loaded = route.load(sample)
-    loaded.report_unreadable()
-    unreadable = {sample[row] for row in loaded.errors}
-    kept = [file for file in kept if file not in unreadable]
+    kept, loaded, ood = _prepared_pool(route, labelled, findings, pool, steps, seed)
     watched = route.load(watch).require_all("test") if len(watch) else None
-    if uses_pool and not kept:
-        notify("No unlabelled images: training supervised.")
     route = route.for_images([*labelled["file"], *loaded.items], len(labels), seed)
     if recipe.epochs:
         from ssdl_fastai.workflow.learners import train_learner  # fastai is slow to import

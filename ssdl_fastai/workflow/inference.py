@@ -22,9 +22,10 @@ from ..encoder.backbones import run_in_batches
 from ..encoder.embeddings import Embedder
 from ..pixels.images import UnreadableImage
 from ..pixels.loading import iter_pixels
-from .classifier import Classifier, Extractor
+from .classifier import Classifier
+from .extractor import Extractor, averaged_views
 
-# %% ../../nbs/api/workflow/inference.ipynb #2cdd8dd6
+# %% ../../nbs/api/workflow/inference.ipynb #936c8daa
 def readable_batches(extractor: Extractor, files: Sequence[Path], stage: str) -> Iterator[tuple[list[int], Tensor]]:
     "Row numbers and pixels of the readable `files`, one batch in memory at a time."
     batch: dict[int, Tensor] = {}
@@ -39,11 +40,11 @@ def readable_batches(extractor: Extractor, files: Sequence[Path], stage: str) ->
                 batch = {}
             bar.update()
 
-
+# %% ../../nbs/api/workflow/inference.ipynb #53f3047b
 def feature_chunks(extractor: Extractor, files: Sequence[Path], cached: bool) -> Iterator[tuple[list[int], Tensor]]:
     "Row numbers and features of the readable `files`, a chunk at a time."
     if cached and extractor.cacheable:
-        views, parts = ["identity", "mirror"][: 1 + extractor.mirror], extractor.own_parts
+        views, parts = averaged_views(extractor.mirror), extractor.own_parts
         for rows, features in Embedder(extractor.backbone, views, parts).stream(files):
             yield rows, features.mean(1)
     else:

@@ -51,7 +51,7 @@ def _exchanged(classifier: Classifier, question: Question, table: pd.DataFrame) 
     before = classify_files(classifier, files).probabilities
     return mean_auc(truth, question.probabilities(before)), mean_auc(truth, question.probabilities(after.numpy()))
 
-
+# %% ../../nbs/api/workflow/judging.ipynb #50d2fac6
 def _shortcuts(
     classifier: Classifier, dataset: Dataset, audit: Audit, role: str, held_out: HeldOut | None
 ) -> Iterator[Shortcut]:

@@ -25,7 +25,7 @@ from ..data.patients import with_patients
 from ..data.spreadsheets import LABEL_COLUMNS, MADE_IN, read_rows
 from ..head.questions import class_counts, questions_of
 from .classifier import label_array
-from .run_folder import USED_IMAGES, USED_LABELS, RunInputs, read_inputs
+from .run_folder import USED_IMAGES, USED_LABELS, RunInputs, read_inputs, run_folder_of
 
 # %% ../../nbs/api/workflow/leaks.ipynb #792e3935
 COPY_OF_UNLABELLED, UNLABELLED_PATIENT = "a copy of an image in the training pool", "of a patient in the training pool"
@@ -60,9 +60,7 @@ def _recorded(sheet: Path) -> pd.DataFrame:
 @any_names
 def known_to(run: object) -> Known:
     "The record beside the model in `run`, if that is a run folder or the model folder in one."
-    folder = Path(run).resolve() if isinstance(run, str | os.PathLike) else None
-    if folder and (folder / "model.json").is_file():
-        folder = folder.parent if folder.name == "model" else None
+    folder = run_folder_of(run) if isinstance(run, str | os.PathLike) else None
     inputs = read_inputs(folder) if folder else RunInputs()
     if folder and (folder / USED_IMAGES).is_file():
         return Known(_recorded(folder / USED_IMAGES), inputs, folder)
@@ -77,7 +75,7 @@ def _with_common_ids(table: pd.DataFrame, pattern: str | None) -> pd.DataFrame:
         return with_patients(table, pattern)
     return with_patients(table)
 
-# %% ../../nbs/api/workflow/leaks.ipynb #ea6b2751
+
 def _reasons(images: pd.DataFrame, table: pd.DataFrame) -> pd.Series:
     "Why each test row of a dataset's `images` may not count. The `table` also has the files that are gone."
     test, given = images[images["role"] == "test"], table[table["role"] == "test"]
@@ -90,7 +88,7 @@ def _reasons(images: pd.DataFrame, table: pd.DataFrame) -> pd.Series:
         reasons = reasons.mask((reasons == "") & is_known, as_patient)
     return reasons
 
-
+# %% ../../nbs/api/workflow/leaks.ipynb #0de07e7c
 @any_names
 def sorted_out(
     test: pd.DataFrame, classes: Sequence[str], known: Known, keep_size: int | None = None, multi_label: bool = False

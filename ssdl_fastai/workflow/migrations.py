@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from ..encoder.backbones import make_encoder
-from .classifier import Extractor
 from .recipes import get_recipe
+from .route import assumed_prior, extractor_of
 from .routes import route_of
 
 # %% ../../nbs/api/workflow/migrations.ipynb #6e177f89
@@ -29,7 +29,8 @@ type Stored = tuple[dict[str, Any], dict[str, Tensor]]  # a model's description,
 def _from_format_1(description: dict[str, Any], weights: dict[str, Tensor]) -> Stored:
     recipe, counts = get_recipe("plain", **description["recipe"]), description.get("training", {}).get("labelled")
     if counts and "head.bias" in weights:  # it was fine-tuned, and may have taken on the labels' imbalance
-        weights["prior"] = route_of(recipe).prior(torch.tensor([counts[name] for name in description["classes"]]))
+        in_order = torch.tensor([counts[name] for name in description["classes"]])
+        weights["prior"] = assumed_prior(in_order, route_of(recipe).is_balanced)
     lacks = ["head.bias", "prior", "familiarity.mean", "familiarity.limit"]
     return description | {"recipe": asdict(recipe), "lacks": lacks}, weights
 
@@ -79,15 +80,10 @@ class _Backbone(nn.Module):
 
 # %% ../../nbs/api/workflow/migrations.ipynb #681b26a4
 def _classifier(state: dict[str, Any]) -> dict[str, Any]:
-    recipe, sentinel = state["recipe"], state.pop("sentinel", None)
-    route, backbone = route_of(recipe), state["_modules"]["backbone"]
-    extractor = Extractor(
-        backbone, route.parts, recipe.mirror, bool(route.cached_views), sentinel and sentinel.backbone
-    )
-    state["_modules"]["sites"], state["is_calibrated"] = (
-        nn.ModuleList(),
-        not state["_buffers"].pop("odds").isnan().any(),
-    )
+    sentinel, modules = state.pop("sentinel", None), state["_modules"]
+    extractor = extractor_of(route_of(state["recipe"]), modules["backbone"], sentinel and sentinel.backbone)
+    modules["sites"] = nn.ModuleList()
+    state["is_calibrated"] = not state["_buffers"].pop("odds").isnan().any()
     return state | {"extractor": extractor}
 
 
@@ -114,7 +110,7 @@ def _labeller(state: dict[str, Any]) -> dict[str, Any]:
             found.__code__ = fresh
     return state
 
-
+# %% ../../nbs/api/workflow/migrations.ipynb #13615255
 _UPGRADES = {"Classifier": _classifier, "_OpenOnce": _sized_block, "_ClassOf": _labeller}
 
 

@@ -50,7 +50,7 @@ def _describe(model: Any, classifier: Classifier) -> None:
     for part in (model.graph, *model.graph.all_nodes()):
         part.metadata_props.clear()
 
-
+# %% ../../nbs/api/workflow/onnx_export.ipynb #427601ad
 class _Answers(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()

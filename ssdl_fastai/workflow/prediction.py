@@ -6,30 +6,31 @@
 __all__ = ['as_classifier', 'finding_columns', 'label_names', 'prediction_table', 'predict']
 
 # %% ../../nbs/api/workflow/prediction.ipynb #22d72fc0
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from ..core.messages import notify
 from ..core.text_tables import any_names
 from ..core.writing import PathLike
 from ..data.answers import absent
 from ..data.folders import require_images
-from ..head.decisions import DecisionRule
+from ..head.decisions import DecisionRule, Shares
 from .classifier import Classifier
 from .inference import Predictions, classify_files
 from .model_folder import load_model
 
-# %% ../../nbs/api/workflow/prediction.ipynb #2d4c71c0
-def as_classifier(run: PathLike | Classifier, device: str = "auto") -> Classifier:
+# %% ../../nbs/api/workflow/prediction.ipynb #09052bb4
+def as_classifier(run: PathLike | Classifier, device: str = "auto", backbone: nn.Module | None = None) -> Classifier:
     "A classifier, loaded first if `run` is a folder."
-    return run if isinstance(run, Classifier) else load_model(run, device)
+    return run if isinstance(run, Classifier) else load_model(run, device, backbone)
 
-# %% ../../nbs/api/workflow/prediction.ipynb #8a109771
+# %% ../../nbs/api/workflow/prediction.ipynb #d953470c
 def finding_columns(prefix: str, findings: Sequence[str], labels: np.ndarray) -> dict[str, Any]:
     "A column of 1 and 0 for each finding, blank where its label is unknown."
     return {
@@ -60,16 +61,15 @@ def prediction_table(rule: DecisionRule, files: Sequence[Path], found: Predictio
         table |= finding_columns("has_", rule.classes, np.where(status[:, None] == "ok", labels, -1))
     return pd.DataFrame(table)
 
-
+# %% ../../nbs/api/workflow/prediction.ipynb #7821bf16
 @any_names
 def predict(
     run: PathLike | Classifier,
     images: PathLike | Iterable[PathLike],  # files or folders
     device: str = "auto",
     *,
-    prevalence: Mapping[str, float] | None = None,  # how common classes are among these images: {"opacity": 0.05}
-    sensitivity: Mapping[str, float]
-    | None = None,  # the share to find of one class, or of any findings: {"opacity": 0.9}
+    prevalence: Shares = None,  # how common classes are among these images: {"opacity": 0.05}
+    sensitivity: Shares = None,  # the share to find of one class, or of any findings: {"opacity": 0.9}
 ) -> pd.DataFrame:
     "Classify `images` with the model in `run`."
     files, classifier = require_images(images), as_classifier(run, device)

@@ -13,11 +13,11 @@ import torch
 
 from ..encoder.backbones import Encoder, make_encoder
 from ..encoder.networks import BackboneSpec, create_network
-from .classifier import Classifier, Extractor
+from .classifier import Classifier
 from .finetune_route import FineTuneRoute
 from .frozen_route import FrozenRoute
 from .recipes import Recipe
-from .route import Route
+from .route import Route, assumed_prior, extractor_of
 
 # %% ../../nbs/api/workflow/routes.ipynb #62ac86b0
 def route_of(recipe: Recipe) -> Route:
@@ -25,7 +25,7 @@ def route_of(recipe: Recipe) -> Route:
     routes: dict[str, Callable[[Recipe], Route]] = {"frozen": FrozenRoute, "finetune": FineTuneRoute}
     return routes[recipe.route](recipe)
 
-# %% ../../nbs/api/workflow/routes.ipynb #8f652af0
+# %% ../../nbs/api/workflow/routes.ipynb #97e70565
 def blank_encoder(spec: BackboneSpec) -> Encoder:
     "An encoder with random weights, ready for those that `spec` names."
     return make_encoder(spec, create_network(replace(spec, weights="none"))).eval()
@@ -36,9 +36,7 @@ def blank_classifier(
 ) -> Classifier:
     "A classifier that gives every class the same probability, and finds every image familiar."
     route, ood_backbone = route_of(recipe), blank_encoder(ood_spec).requires_grad_(False) if ood_spec else None
-    extractor = Extractor(
-        blank_encoder(route.backbone_spec), route.parts, recipe.mirror, bool(route.cached_views), ood_backbone
-    )
+    extractor = extractor_of(route, blank_encoder(route.backbone_spec), ood_backbone)
     readout = route.blank_readout(extractor.widths[0], len(classes))
-    prior = route.prior(torch.ones(len(classes), *[2] * multi_label))
+    prior = assumed_prior(torch.ones(len(classes), *[2] * multi_label), is_balanced=True)
     return Classifier(recipe, classes, extractor, readout, prior, extractor.blank_familiarity(), multi_label)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['USED_LABELS', 'USED_TEST', 'REPORT', 'AUDIT', 'LEFT_POOL', 'INPUTS', 'USED_IMAGES', 'TEST_METRICS', 'ESTIMATE',
-           'CHECKPOINT', 'BASELINE_CHECKPOINT', 'claimed', 'check_inputs_survive', 'staged', 'as_sheet', 'RunInputs',
-           'lasting_source', 'run_inputs', 'write_inputs', 'read_inputs']
+           'CHECKPOINT', 'BASELINE_CHECKPOINT', 'run_folder_of', 'claimed', 'check_inputs_survive', 'staged',
+           'as_sheet', 'RunInputs', 'write_inputs', 'read_inputs']
 
 # %% ../../nbs/api/workflow/run_folder.ipynb #084f40f2
 import json
@@ -23,12 +23,12 @@ from ..core.messages import InputError
 from ..core.outputs import Outputs, sole_writer
 from ..core.reading import data_digest, file_digest, read_versioned_json
 from ..core.text_tables import csv_text, write_csv
-from ..core.writing import write_atomically
+from ..core.writing import PathLike, write_atomically
 from ..data.file_names import relocated
 from ..data.options import SheetOptions
 from ..data.spreadsheets import CHOSEN_BY, LABEL_COLUMNS
 from ..data.tables import LabelSource
-from .model_folder import check_replaceable
+from .model_folder import check_replaceable, refuse_model_folder
 
 # %% ../../nbs/api/workflow/run_folder.ipynb #906cca03
 USED_LABELS, USED_TEST, REPORT, AUDIT = "used-labels.csv", "used-test.csv", "report.html", "audit.json"
@@ -40,6 +40,13 @@ _BESIDE_MODEL += ["test-predictions.csv", TEST_METRICS, LEFT_POOL, INPUTS, USED_
 _OF_A_RUN = ["model/model.json", "model/model.safetensors", *_BESIDE_MODEL]
 
 
+def run_folder_of(run: PathLike) -> Path | None:
+    "The run folder that `run` is, or is the model of."
+    if not ((folder := Path(run).resolve()) / "model.json").is_file():
+        return folder
+    return folder.parent if folder.name == "model" else None
+
+# %% ../../nbs/api/workflow/run_folder.ipynb #391ba179
 def _is_our_checkpoint(path: Path) -> bool:
     try:
         return {"key", "own", "smooth loss"} <= torch.load(path, "cpu", weights_only=True, mmap=True).keys()
@@ -48,6 +55,7 @@ def _is_our_checkpoint(path: Path) -> bool:
 
 
 def _check_out(out: Path, overwrite: bool, keeps_checkpoints: bool) -> None:
+    refuse_model_folder(out)
     if not overwrite and (taken := [name for name in ("model", *_BESIDE_MODEL) if (out / name).exists()]):
         raise InputError(f"{out / taken[0]} already exists. Choose another --out folder, or add --overwrite.")
     check_replaceable(out / "model")
@@ -65,16 +73,16 @@ def claimed(out: Path, overwrite: bool, keeps_checkpoints: bool) -> Iterator[Non
         _check_out(out, overwrite, keeps_checkpoints)
         yield
 
-
+# %% ../../nbs/api/workflow/run_folder.ipynb #1c5d38eb
 def _name_in_run(out: Path, sheet: object) -> str | None:
     if not (isinstance(sheet, str | os.PathLike) and os.path.isfile(sheet)):
         return None
     return next((name for name in _BESIDE_MODEL if (out / name).is_file() and (out / name).samefile(sheet)), None)
 
 
-def check_inputs_survive(out: Path, sheets: Iterable[tuple[object, str]]) -> None:
-    "Refuse a sheet that the run would replace, unless by the table, named beside it, that keeps its rows."
-    for sheet, successor in sheets:
+def check_inputs_survive(out: Path, labelled: object, pool: Iterable[object], test: object = None) -> None:
+    "Refuse a sheet that the run would replace, unless by a table that keeps its rows."
+    for sheet, successor in [(labelled, USED_LABELS), (test, USED_TEST), *((part, "") for part in pool)]:
         if _name_in_run(out, sheet) not in (None, successor):
             raise InputError(f"The new run would replace {sheet}. Give a copy of it, or another --out folder.")
 
@@ -101,7 +109,7 @@ def staged(out: Path) -> Iterator[Path]:
         if _is_our_checkpoint(out / name):
             (out / name).unlink()
 
-
+# %% ../../nbs/api/workflow/run_folder.ipynb #acad4ea6
 def as_sheet(table: pd.DataFrame, folder: Path, *extra: str) -> pd.DataFrame:
     "A label table to be written in `folder`. It can be read from anywhere, also after the project has been renamed."
     is_chosen = CHOSEN_BY in table and CHOSEN_BY not in extra and bool(table[CHOSEN_BY].any())
@@ -109,7 +117,7 @@ def as_sheet(table: pd.DataFrame, folder: Path, *extra: str) -> pd.DataFrame:
         file=table["file"].map(os.path.abspath), made_in=os.path.abspath(folder)
     )
 
-# %% ../../nbs/api/workflow/run_folder.ipynb #acad4ea6
+# %% ../../nbs/api/workflow/run_folder.ipynb #650c3559
 class RunInputs(NamedTuple):
     "How a run read its images. One of an earlier release noted only the pattern."
 
@@ -129,7 +137,7 @@ class RunInputs(NamedTuple):
         return SheetOptions.from_json(self._asdict())
 
 
-def lasting_source(labelled: LabelSource, used: pd.DataFrame, out: Path, staging: Path) -> Path:
+def _lasting_source(labelled: LabelSource, used: pd.DataFrame, out: Path, staging: Path) -> Path:
     "Where the labels of a run can be read again. If they have no such place, they get one that is named for them."
     if not isinstance(labelled, pd.DataFrame) and Path(labelled).name != USED_LABELS:
         return Path(labelled)
@@ -139,18 +147,24 @@ def lasting_source(labelled: LabelSource, used: pd.DataFrame, out: Path, staging
     return path
 
 
-def run_inputs(options: SheetOptions, source: Path, tables: Iterable[str], out: Path, unchecked: str = "") -> RunInputs:
-    "Those of a run in `out`, which read the labels in `source` and wrote these `tables`."
+def write_inputs(
+    labelled: LabelSource,
+    used: pd.DataFrame,  # the label table that came of it
+    options: SheetOptions,
+    out: Path,
+    staging: Path,
+    tables: Iterable[str],  # the names of those that the run writes
+    unchecked: str = "",
+) -> None:
+    "Note what the run in `out` was given."
+    source = _lasting_source(labelled, used, out, staging)
     places: dict[str, Any] = {"labelled": os.path.abspath(source), "made_in": os.path.abspath(out)}
-    return RunInputs(**options.as_json() | places, tables=list(tables), unchecked=unchecked)
-
-
-def write_inputs(inputs: RunInputs, staging: Path) -> None:
+    inputs = RunInputs(**options.as_json() | places, tables=list(tables), unchecked=unchecked)
     write_atomically(staging / INPUTS, json.dumps({"format": 2, **inputs._asdict()}, indent=1) + "\n")
 
-
+# %% ../../nbs/api/workflow/run_folder.ipynb #edb92b78
 def read_inputs(folder: Path) -> RunInputs:
-    "What the run in `folder` was given. A run that has lost its record of the test images is refused."
+    "What the run in `folder` was given."
     stored = read_versioned_json(folder / INPUTS, 2) if (folder / INPUTS).is_file() else {}
     inputs = RunInputs(**{name: stored[name] for name in RunInputs._fields if name in stored})
     needed = [name for name in inputs.tables if name in (USED_LABELS, USED_TEST, LEFT_POOL, USED_IMAGES)]

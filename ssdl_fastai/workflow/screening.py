@@ -60,9 +60,8 @@ def audit(
     options = sheet_options(columns, patient_pattern, images, where, skip_missing, findings)
     dataset = inspect_dataset(labelled, unlabelled, test, options=options)
     if recipe.filter != "none" and dataset.pool and len(dataset.labelled):
-        ood = make_filter(replace(recipe, filter="auto"), dataset.labelled, findings=dataset.findings).apply(
-            dataset.pool
-        )
+        usual = replace(recipe, filter="auto")
+        ood = make_filter(usual, dataset.labelled, findings=dataset.findings).apply(dataset.pool)
     space = _space(recipe, dataset, ood) if recipe.filter != "none" and len(dataset.labelled) else None
     return audit_dataset(dataset, ood, space)
 
@@ -81,10 +80,8 @@ def filter_pool(
     **settings: Any,  # changes to the recipe
 ) -> OODFilter:
     "Apply the recipe's filter, and return it for its `decisions` and plots."
-    recipe, options = (
-        get_recipe(recipe, **settings),
-        sheet_options(columns, None, images, where, skip_missing, findings),
-    )
+    recipe = get_recipe(recipe, **settings)
+    options = sheet_options(columns, None, images, where, skip_missing, findings)
     ood = make_filter(recipe, load_dataset(labelled, min_labels=1, options=options).labelled, findings=options.findings)
     parts = pool_parts(unlabelled)
     has_sheets = any(isinstance(part, pd.DataFrame) or is_sheet(Path(part)) for part in parts)

@@ -51,8 +51,6 @@ from ssdl_fastai.workflow.run_folder import (
     as_sheet,
     check_inputs_survive,
     claimed,
-    lasting_source,
-    run_inputs,
     staged,
     write_inputs,
 )
@@ -96,7 +94,7 @@ def _labelled_only(dataset: Dataset, recipe: Recipe, seed: int, out: Path) -> np
     )
     return classify_files(fitted.classifier, dataset.scored["file"].tolist()).probabilities
 
-# %% ../../nbs/api/workflow/training.ipynb #924074f6
+# %% ../../nbs/api/workflow/training.ipynb #78bc89ad
 def _tables(fitted: Fit, dataset: Dataset, out: Path) -> dict[str, pd.DataFrame]:
     roles = ["labelled", *["unlabelled"] * ALL_METHODS[fitted.classifier.recipe.method].uses_pool]
     return {
@@ -111,11 +109,13 @@ def _tables(fitted: Fit, dataset: Dataset, out: Path) -> dict[str, pd.DataFrame]
 
 
 def _training_record(fitted: Fit, dataset: Dataset, seed: int) -> dict[str, Any]:
-    counts = {
+    return {
+        "seed": seed,
         "labelled": class_counts(fitted.classifier.questions, fitted.labels),
         "labelled_images": len(fitted.labels),
+        "unlabelled": len(dataset.pool),
+        "unlabelled_used": len(fitted.pool),
     }
-    return {"seed": seed, **counts, "unlabelled": len(dataset.pool), "unlabelled_used": len(fitted.pool)}
 
 # %% ../../nbs/api/workflow/training.ipynb #7470b761
 def _with_training(data: ReportData, fitted: Fit, found: Assessment, dataset: Dataset, seed: int) -> ReportData:
@@ -162,11 +162,8 @@ def train(
     "Train a model, and write the run folder `out` with its report."
     out, recipe = Path(out), get_recipe(recipe, **settings)
     require(0 <= seed < 2**63, "seed", "0 or more", seed)
-    pool, options = (
-        pool_parts(unlabelled),
-        sheet_options(columns, patient_pattern, images, where, skip_missing, findings),
-    )
-    check_inputs_survive(out, [(labelled, USED_LABELS), (test, USED_TEST), *[(part, "") for part in pool]])
+    options = sheet_options(columns, patient_pattern, images, where, skip_missing, findings)
+    check_inputs_survive(out, labelled, pool := pool_parts(unlabelled), test)
     with only_main_speaks(), claimed(out, overwrite, route_of(recipe).is_slow) if is_main_process() else nullcontext():
         dataset = load_dataset(labelled, pool, test, keep_size=recipe.size, options=options)
         notify(repr(dataset))
@@ -190,8 +187,7 @@ def train(
             save_model(fitted.classifier, staging / "model", _training_record(fitted, dataset, seed))
             for name, table in tables.items():
                 write_csv(table, staging / name)
-            source = lasting_source(labelled, dataset.labelled, out, staging)
-            write_inputs(run_inputs(options, source, tables, out), staging)
+            write_inputs(labelled, dataset.labelled, options, out, staging, tables)
             write_atomically(staging / AUDIT, audit.to_json())
             report = replace(write_report(data, staging / REPORT), path=out / REPORT)
     return Run(out, fitted.classifier, fitted, tables.get(TEST_METRICS), data.test, audit, report, tables.get(ESTIMATE))

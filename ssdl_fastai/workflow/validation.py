@@ -60,11 +60,8 @@ def validation_of(
     aucs = {}
     for question in questions:
         rows = question.known(labels)
-        truth, own, ids = (
-            question.truth(labels)[rows],
-            question.probabilities(held_out)[rows],
-            [patients[row] for row in rows],
-        )
+        truth, own = question.truth(labels)[rows], question.probabilities(held_out)[rows]
+        ids = [patients[row] for row in rows]
         if np.isnan(own).any():
             points.append([])
             continue
