@@ -19,33 +19,34 @@ import pandas as pd
 from ..core.messages import InputError, counted, quiet
 from ..core.outputs import Outputs
 from ..core.text_tables import any_names, csv_file
+from .answers import Answers
 from .opening import Sitting
-from .session import Json, Session
+from .view import Json
+from .worklist import Worklist
 
-# %% ../../nbs/api/label/ending.ipynb #ea205e75
-_MOST_SOURCES = 8  # more, as from a shell's *.png, go into a sheet
-
-
+# %% ../../nbs/api/label/ending.ipynb #c1faf873
 def _numbered(sheet: Path, word: str, suffix: str = "") -> Iterator[Path]:
     return (sheet.with_name(f"{sheet.stem}-{word}{f'-{number}' * (number > 1)}{suffix}") for number in count(1))
 
 
 @any_names
-def _pool_sheet(session: Session, columns: Mapping[str, str]) -> Path:
-    copied = {session.copies[file] for file in session.test.rows if file in session.copies}
-    files = sorted(
-        file for file in session.pool if file not in session.held_out and session.copies.get(file) not in copied
-    )
-    rows = [(session.labels.names.spell(file), session.patients.get(file, "")) for file in files]
+def _pool_sheet(worklist: Worklist, columns: Mapping[str, str]) -> Path:
+    answers, copies = worklist.answers, worklist.copies
+    copied = {copies[file] for file in answers.test.rows if file in copies}
+    files = sorted(file for file in worklist.pool if file not in answers.held_out and copies.get(file) not in copied)
+    rows = [(answers.labels.names.spell(file), answers.patients.get(file, "")) for file in files]
     table = pd.DataFrame(rows, columns=["file", "patient"]).reindex(columns=["file", "label", "patient", "source"])
-    outputs = Outputs(session.labels.path.parent)
-    path = next(path for path in _numbered(session.labels.path, "pool", ".csv") if outputs.is_replaceable(path.name))
+    outputs = Outputs(answers.labels.path.parent)
+    path = next(path for path in _numbered(answers.labels.path, "pool", ".csv") if outputs.is_replaceable(path.name))
     outputs.write(path.name, csv_file(table.rename(columns=dict(columns))))
     return path
 
+# %% ../../nbs/api/label/ending.ipynb #b4cfc765
+_MOST_SOURCES = 8  # more, as from a shell's *.png, go into a sheet
 
-def _test_sheet(session: Session) -> Path | None:
-    return session.test.path if any(map(session.answers.get, session.test.rows)) else None
+
+def _test_sheet(answers: Answers) -> Path | None:
+    return answers.test.path if any(map(answers.given.get, answers.test.rows)) else None
 
 
 def _as_text(name: str, setting: Any) -> str:
@@ -56,19 +57,19 @@ def _as_text(name: str, setting: Any) -> str:
 
 def train_arguments(sitting: Sitting, recipe: str = "default", settings: Mapping[str, Any] | None = None) -> list[str]:
     "The arguments of `ssdl train`, with whole paths, so that they work from any folder."
-    session, sources, options = sitting
-    with session.lock:
-        is_whole = all(map(session.answers.get, session.test.rows)) and len(sources) <= _MOST_SOURCES
-        pools = sources if is_whole else [_pool_sheet(session, options.columns)]
-        pairs: list[tuple[str, Any]] = [*(("unlabelled", pool) for pool in pools), ("test", _test_sheet(session))]
+    (session, sources, options), answers = sitting, sitting.session.answers
+    with session.up_to_date():
+        is_whole = all(map(answers.given.get, answers.test.rows)) and len(sources) <= _MOST_SOURCES
+        pools = sources if is_whole else [_pool_sheet(session.worklist, options.columns)]
+        pairs: list[tuple[str, Any]] = [*(("unlabelled", pool) for pool in pools), ("test", _test_sheet(answers))]
     pairs += [("finding", name) for name in options.findings] + [("images", root) for root in options.images]
     pairs += [(f"{role}-column", name) for role, name in options.columns.items()]
     pairs += [("patient-pattern", options.patient_pattern), ("recipe", recipe != "default" and recipe)]
     pairs += [("set", f"{name}={_as_text(name, value)}") for name, value in (settings or {}).items()]
-    pairs += [("out", next(path for path in _numbered(session.labels.path, "run") if not path.exists()))]
+    pairs += [("out", next(path for path in _numbered(answers.labels.path, "run") if not path.exists()))]
     given = [(f"--{name}", str(value)) for name, value in pairs if value]
     words = [word for pair in given for word in (["=".join(pair)] if pair[1].startswith("-") else pair)]
-    return ["train", str(session.labels.path), *words]
+    return ["train", str(answers.labels.path), *words]
 
 
 def command_line(arguments: list[str]) -> str:
@@ -80,20 +81,19 @@ def obstacles(sitting: Sitting) -> list[str]:
     "What would stop `train`."
     from ssdl_fastai.data.dataset import inspect_dataset  # it imports torch, for which the page should not wait
 
-    session, _, options = sitting
-    with session.lock:
-        state, test = session.state(), _test_sheet(session)
-    if behind := [store.trouble for store in (session.labels, session.test) if store.trouble]:
+    session, answers, options = sitting.session, sitting.session.answers, sitting.options
+    with session.up_to_date():
+        state, test = session.state(), _test_sheet(answers)
+    if behind := [store.trouble for store in answers.stores if store.trouble]:
         return [f"{trouble} It lacks some answers, so mend that first." for trouble in behind]
     if not options.findings and sum(map(bool, state["counts"])) < 2:
         return ["Training needs labels of two classes, at least two of each. Go on labelling."]
     try:
         with quiet():
-            return [
-                found.message for found in inspect_dataset(session.labels.path, None, test, options=options).obstacles
-            ]
+            dataset = inspect_dataset(answers.labels.path, None, test, options=options)
     except InputError as error:
         return [str(error)]
+    return [obstacle.message for obstacle in dataset.obstacles]
 
 
 def ending(sitting: Sitting, recipe: str, settings: Mapping[str, Any], check: bool) -> Json:

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# %% ../../nbs/api/label/guard.ipynb #96f4b844
+# %% ../../nbs/api/label/guard.ipynb #8d50f674
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
@@ -26,18 +26,21 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cross-Origin-Opener-Policy": "same-origin",
 }
+
+# %% ../../nbs/api/label/guard.ipynb #f6ea97e9
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost)(:\d{1,5})?")
 
 
 def _is_ours(headers: Headers) -> bool:
     host = headers.get("host", "")
     is_local = headers.get("sec-fetch-site", "none") in ("same-origin", "none")
-    is_link = headers.get("sec-fetch-dest") == "document"  # the address may be clicked in Jupyter
-    return (
-        bool(_LOOPBACK.fullmatch(host)) and headers.get("origin") in (None, f"http://{host}") and (is_local or is_link)
+    is_link, is_own_origin = (
+        headers.get("sec-fetch-dest") == "document",
+        headers.get("origin") in (None, f"http://{host}"),
     )
+    return bool(_LOOPBACK.fullmatch(host)) and is_own_origin and (is_local or is_link)
 
-
+# %% ../../nbs/api/label/guard.ipynb #df887c07
 def _same(given: str, secret: str) -> bool:
     return secrets.compare_digest(given.encode(errors="replace"), secret.encode())
 

@@ -13,14 +13,14 @@ from pathlib import Path
 
 from ..data.file_names import FileFinder, relocated
 
-# %% ../../nbs/api/label/names.ipynb #a86d3380
+# %% ../../nbs/api/label/names.ipynb #8bc418b5
 class Names:
     "Between the pool's `files`, as absolute paths, and their names in a sheet that lies in `folder`."
 
     def __init__(self, folder: Path, files: Iterable[Path] = (), roots: Sequence[Path] = ()) -> None:
-        self._elsewhere = FileFinder(*roots)  # for someone else's sheet, which names files from the pool's folders
-        self.needs_roots = False
-        self.folder, self._finder, self._real_folder = folder, FileFinder(folder), cache(os.path.realpath)
+        self.folder, self.needs_roots = folder, False
+        self._beside, self._elsewhere = FileFinder(folder), FileFinder(*roots)
+        self._real_folder = cache(os.path.realpath)
         self._files = {self._identity(file): file for file in files}
         self._found: dict[str, Path] = {}
 
@@ -32,7 +32,7 @@ class Names:
         "The file that a row names. It need not exist: a drive may be away."
         name = relocated(name, made_in, self.folder)
         if name not in self._found:
-            fits = self._finder(name)
+            fits = self._beside(name)
             if not fits and len(fits := self._elsewhere(name)) == 1:
                 self.needs_roots = True
             file = Path(fits[0]) if len(fits) == 1 else Path(os.path.abspath(self.folder / name))

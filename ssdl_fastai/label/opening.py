@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from filelock import FileLock, Timeout
@@ -26,18 +26,16 @@ from ..data.options import USUAL, SheetOptions, sheet_options
 from ..data.patients import with_patients
 from ..data.spreadsheets import CHOSEN_BY, LABEL_COLUMNS
 from ..data.tables import list_images
-from .form import MAX_NAMES, Answer, Form
+from .answers import Answers
+from .form import MAX_NAMES, Answer, Form, check_names
 from .holdout import draw_test_set
-from .journal import Journal
+from .journal import Journal, journal_of
 from .names import Names
-from .session import Json, Session
-from .store import Store, journal_of
+from .session import Session
+from .store import Store
+from .worklist import Worklist
 
-# %% ../../nbs/api/label/opening.ipynb #259783d0
-def _absolute(path: PathLike) -> Path:
-    return Path(os.path.abspath(path))
-
-
+# %% ../../nbs/api/label/opening.ipynb #f3f35aff
 @contextmanager
 def _locked(sheet: Path) -> Iterator[None]:
     path = sheet.resolve().with_name(f".{sheet.resolve().name}.lock")
@@ -54,10 +52,10 @@ def _locked(sheet: Path) -> Iterator[None]:
             with suppress(OSError):
                 path.unlink()
 
-
+# %% ../../nbs/api/label/opening.ipynb #9071dba2
 def _remembered(journal: Journal, classes: Sequence[str], given: SheetOptions) -> tuple[list[str], SheetOptions]:
     "What was given, completed by what the last sitting was given."
-    last: Json = next((entry for entry in reversed(journal.entries) if "options" in entry), {})
+    last: dict[str, Any] = next((entry for entry in reversed(journal.entries) if "options" in entry), {})
     before = SheetOptions.from_json(last.get("options", {}))
     if classes and given.findings:
         raise InputError("Give --classes or --finding, not both.")
@@ -72,7 +70,7 @@ def _remembered(journal: Journal, classes: Sequence[str], given: SheetOptions) -
     )
     return list(classes or last.get("classes", ())), options
 
-# %% ../../nbs/api/label/opening.ipynb #d938b675
+# %% ../../nbs/api/label/opening.ipynb #dc01d7cb
 def _pool_rows(sources: Sequence[Path], options: SheetOptions) -> pd.DataFrame:
     files = find_images(source for source in sources if not is_sheet(source))
     tables = [pd.DataFrame([(file, "", "", "") for file in files], columns=LABEL_COLUMNS)]
@@ -83,9 +81,9 @@ def _pool_rows(sources: Sequence[Path], options: SheetOptions) -> pd.DataFrame:
 
 
 def _as_train_reads(store: Store, options: SheetOptions) -> pd.DataFrame:
-    if not store.sheet.rows:
+    if not store.table.sheet.rows:
         return pd.DataFrame(columns=LABEL_COLUMNS)
-    has_labels = any(store.sheet.place(name) is not None for name in ("label", *store.asked))
+    has_labels = any(store.table.sheet.place(name) is not None for name in ("label", *store.table.asked))
     with quiet():
         try:
             rows = list_images(store.path, needs_labels=has_labels, options=options).rows
@@ -103,7 +101,7 @@ def _patients(rows: pd.DataFrame, pattern: str | None) -> dict[Path, str]:
         return {}
     return {file: id_ for file, id_ in zip(rows["file"], ids, strict=True) if id_}
 
-
+# %% ../../nbs/api/label/opening.ipynb #a7e94232
 def _earlier(rows: pd.DataFrame, labels: Store, form: Form) -> dict[Path, Answer]:
     "The labels that `train` finds elsewhere than in the cells that we write."
     rows = rows[rows["label"] != ""]
@@ -112,7 +110,7 @@ def _earlier(rows: pd.DataFrame, labels: Store, form: Form) -> dict[Path, Answer
     else:
         found = list(map(tuple, answer_matrix(form.names, rows["label"]).tolist()))
     answers = {file: answer for file, answer in zip(rows["file"], found, strict=True) if answer}
-    is_of_ticks = form.of_findings and all(labels.sheet.place(name) is None for name in ("label", "No Finding"))
+    is_of_ticks = form.of_findings and all(labels.table.sheet.place(name) is None for name in ("label", "No Finding"))
     for file, cells in labels.rows.items() if is_of_ticks else ():
         if any(said == 0 and name not in cells for name, said in zip(form.names, answers.get(file, ()), strict=False)):
             raise InputError(
@@ -121,25 +119,31 @@ def _earlier(rows: pd.DataFrame, labels: Store, form: Form) -> dict[Path, Answer
             )
     return {file: answer for file, answer in answers.items() if not labels.rows.get(file)}
 
-# %% ../../nbs/api/label/opening.ipynb #9071dba2
-class Sitting(NamedTuple):
-    "A session, and what `train` must be told of it."
 
-    session: Session
-    sources: list[Path]
-    options: SheetOptions
+def _learn_classes(form: Form, labels: Store, test: Store) -> None:
+    "Add the classes that the sheets use to the `form`."
+    used = {cells.get("label", "") for store in (labels, test) for cells in store.rows.values()}
+    require(len(used) <= MAX_NAMES + 1, f"The number of classes in {labels.path}", f"at most {MAX_NAMES}", len(used))
+    for label in sorted(used):
+        form.read({"label": label})
 
 
+def _listed(labels: Store) -> dict[Path, str]:
+    "The images whose rows wait for a label, and what chose each."
+    table = labels.table
+    asked = {file: table.sheet.get(row, CHOSEN_BY) for file, rows in table.by_file.items() for row in rows}
+    return {file: by for file, by in asked.items() if by and not labels.rows.get(file)}
+
+# %% ../../nbs/api/label/opening.ipynb #e4f76b1a
 def _store(path: Path, names: Names, form: Form, options: SheetOptions, is_test: bool) -> Store:
-    store = Store(path, journal_of(path), names, form.columns, options.columns, keeps_blank_rows=is_test)
-    if not store.revision:
+    store = Store(path, names, form.columns, options.columns, keeps_blank_rows=is_test)
+    if not store.file.n_reads:
         raise InputError(f"{store.trouble} Mend it, or choose another name for the sheet.")
     for line in store.news:
         notify(line)
     if gone := [file for file, cells in store.rows.items() if cells and not os.path.exists(file)]:
-        notify(
-            f"{path} has labels of {counted(len(gone), 'file')} that cannot be found. They stay:{first_few(gone, 3)}"
-        )
+        files = counted(len(gone), "file")
+        notify(f"{path} has labels of {files} that cannot be found. They stay:{first_few(gone, 3)}")
     return store
 
 
@@ -152,10 +156,21 @@ def _set_aside(
         drawn = draw_test_set(pool, patients, size, list(labelled), seed)
         details = {file: {"patient": patients.get(file, ""), CHOSEN_BY: "random"} for file in drawn}
         test.record("aside", {file: {"cells": {}, "details": details[file]} for file in drawn})
-        test.sync()
         notify(f"Set aside {counted(len(drawn), 'patient' if patients else 'image')} in {test.path.name}.")
         if not patients:
             notify("No patient ids were found. If some patients have several images, stop and add --patient-pattern.")
+
+# %% ../../nbs/api/label/opening.ipynb #4c3f776d
+class Sitting(NamedTuple):
+    "A session, and what `train` must be told of it."
+
+    session: Session
+    sources: list[Path]
+    options: SheetOptions
+
+
+def _absolute(path: PathLike) -> Path:
+    return Path(os.path.abspath(path))
 
 
 @any_names
@@ -163,7 +178,8 @@ def _opened(
     sources: list[Path], sheets: list[Path], classes: Sequence[str], given: SheetOptions, test_size: float, seed: int
 ) -> Sitting:
     classes, options = _remembered(journal_of(sheets[0]), classes, given)
-    (form := Form(options.findings or classes, bool(options.findings))).check()
+    form = Form(options.findings or classes, bool(options.findings))
+    check_names(form.names, form.of_findings)
     pool_rows = _pool_rows(sources, replace(USUAL, run_columns=options.columns))
     roots = [source for source in sources if source.is_dir()]
     names = Names(sheets[0].parent, files := list(map(_absolute, pool_rows["file"])), roots)
@@ -171,19 +187,15 @@ def _opened(
     labels, test = (_store(sheet, names, form, options, sheet != sheets[0]) for sheet in sheets)
     options = replace(options, images=tuple(map(str, roots)) if names.needs_roots else ())
     own, tested = _as_train_reads(labels, options), _as_train_reads(test, options)
-    used = {cells.get("label", "") for store in (labels, test) for cells in store.rows.values()}
-    require(len(used) <= MAX_NAMES + 1, f"The number of classes in {sheets[0]}", f"at most {MAX_NAMES}", len(used))
-    for label in sorted(used):
-        form.read({"label": label})
+    _learn_classes(form, labels, test)
     earlier = _earlier(own, labels, form)
-    if len(form.names) < 2 - form.of_findings:
+    if len(form.names) < (1 if form.of_findings else 2):
         raise InputError("Say what to tell apart: two or more --classes, such as normal,pneumonia, or a --finding.")
     patients, pool = _patients(pd.concat([own, tested, pool_rows]), options.patient_pattern), list(dict.fromkeys(files))
     _set_aside(test, pool, patients, test_size, [*earlier, *filter(labels.rows.get, labels.rows)], seed)
     labels.journal.append([{"classes": [] if form.of_findings else classes, "options": options.as_json()}])
-    asked = {file: labels.sheet.get(row, CHOSEN_BY) for file, rows in labels.places.items() for row in rows}
-    listed = {file: by for file, by in asked.items() if by and not labels.rows.get(file)}
-    return Sitting(Session(form, labels, test, pool, patients, earlier, listed, seed), sources, options)
+    worklist = Worklist(Answers(form, labels, test, patients, earlier, seed), pool, _listed(labels))
+    return Sitting(Session(worklist), sources, options)
 
 
 @contextmanager

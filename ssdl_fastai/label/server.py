@@ -12,6 +12,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +27,38 @@ from starlette.routing import Route
 
 from ..core.messages import InputError, require
 from .guard import Guard
-from .session import Changed, Json, Session
+from .session import Changed, Session
+from .view import Json
 from ..pixels.depth import read_deep
 from ..pixels.images import UnreadableImage
 
-# %% ../../nbs/api/label/server.ipynb #3e5813c2
-_FIRST_SIDE, _FULL_SIDE, _MOST_BYTES = 2048, 8192, 10_000
-_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}  # not the system's
+# %% ../../nbs/api/label/server.ipynb #e5defde6
+_FIRST_SIDE, _FULL_SIDE = 2048, 8192
+
+
+def _json(content: Any, status: int = 200) -> Response:
+    return Response(json.dumps(content), status, media_type="application/json")  # a file's name may be no valid UTF-8
+
+
+def _file(session: Session, id_: str) -> Path:
+    if not (file := session.view.files.get(id_)):
+        raise HTTPException(404)
+    return file
+
+
+def _image(session: Session, request: Request) -> Response:
+    file = _file(session, request.path_params["id"])
+    try:
+        deep = read_deep(file, _FULL_SIDE if "full" in request.query_params else _FIRST_SIDE)
+    except UnreadableImage as error:
+        with session.up_to_date():
+            session.worklist.unreadable[file] = str(error)
+            return _json({"error": str(error), "state": session.state()}, 422)
+    about = deep._asdict() | {"levels": {"shape": deep.levels.shape, "bytes": deep.levels.itemsize}}
+    return Response(deep.levels.tobytes(), 200, {"X-Image": json.dumps(about)}, "application/octet-stream")
+
+# %% ../../nbs/api/label/server.ipynb #3ce5a161
+_MOST_BYTES = 10_000
 
 
 class _Asked(msgspec.Struct):
@@ -46,10 +67,6 @@ class _Asked(msgspec.Struct):
     was: tuple[int, ...] | None = None
     later: bool = False
     check: bool = False
-
-
-def _json(content: Any, status: int = 200) -> Response:
-    return Response(json.dumps(content), status, media_type="application/json")  # a file's name may be no valid UTF-8
 
 
 async def _asked(request: Request) -> _Asked:
@@ -61,6 +78,26 @@ async def _asked(request: Request) -> _Asked:
         return msgspec.json.decode(body or b"{}", type=_Asked)
     except ValueError as error:
         raise HTTPException(400, str(error)) from None
+
+
+def _action(session: Session, path: str, act: Callable[[_Asked], Json | None]) -> Route:
+    def reply(asked: _Asked) -> Response:
+        try:
+            return _json((act(asked) or {}) | {"state": session.state()})
+        except Changed as error:
+            with session.up_to_date():
+                item = session.view.item(_file(session, asked.id))
+                return _json({"error": str(error), "item": item, "state": session.view.state()}, 409)
+        except (InputError, OSError) as error:
+            return _json({"error": f"Not saved: {error}"}, 400 if isinstance(error, InputError) else 507)
+
+    async def endpoint(request: Request) -> Response:
+        return await run_in_threadpool(reply, await _asked(request))
+
+    return Route(path, endpoint, methods=["POST"])
+
+# %% ../../nbs/api/label/server.ipynb #f727f908
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
 def _static_routes() -> Iterator[Route]:
@@ -75,40 +112,16 @@ def _static_routes() -> Iterator[Route]:
 def make_app(session: Session, finish: Callable[[bool], Json]) -> Guard:
     "The page of a `session`. `finish` gives what its last screen says, with or without checking the labels."
 
-    def find(id_: str) -> Path:
-        if not (file := session.file(id_)):
-            raise HTTPException(404)
-        return file
+    def history(_: Request) -> Response:
+        with session.up_to_date():
+            return _json({"history": session.view.history()})
 
-    def image(request: Request) -> Response:
-        file = find(request.path_params["id"])
-        try:
-            deep = read_deep(file, _FULL_SIDE if "full" in request.query_params else _FIRST_SIDE)
-        except UnreadableImage as error:
-            session.cannot_read(file, str(error))
-            return _json({"error": str(error), "state": session.state()}, 422)
-        about = deep._asdict() | {"levels": {"shape": deep.levels.shape, "bytes": deep.levels.itemsize}}
-        return Response(deep.levels.tobytes(), 200, {"X-Image": json.dumps(about)}, "application/octet-stream")
-
-    def action(path: str, act: Callable[[_Asked], Json | None]) -> Route:
-        def reply(asked: _Asked) -> Response:
-            try:
-                return _json((act(asked) or {}) | {"state": session.state()})
-            except Changed as error:
-                return _json({"error": str(error), "item": session.item(find(asked.id)), "state": session.state()}, 409)
-            except (InputError, OSError) as error:
-                return _json({"error": f"Not saved: {error}"}, 400 if isinstance(error, InputError) else 507)
-
-        async def endpoint(request: Request) -> Response:
-            return await run_in_threadpool(reply, await _asked(request))
-
-        return Route(path, endpoint, methods=["POST"])
-
+    find, action = partial(_file, session), partial(_action, session)
     routes = [
         *_static_routes(),
         Route("/state", lambda _: _json({"state": session.state()})),
-        Route("/history", lambda _: _json({"history": session.history()})),
-        Route("/images/{id}", image),
+        Route("/history", history),
+        Route("/images/{id}", lambda request: _image(session, request)),
         action("/answer", lambda asked: session.answer(find(asked.id), asked.answer, asked.was)),
         action("/undo", lambda asked: session.undo(find(asked.id))),
         action("/test", lambda asked: session.put_off_test(asked.later)),

@@ -10,7 +10,7 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ def _decoded(content: bytes) -> tuple[str, bytes, str]:
             return content.decode(encoding), b"", encoding
     return content.decode("latin-1"), b"", "latin-1"
 
-
+# %% ../../nbs/api/label/sheet.ipynb #0f7e5a41
 @dataclass(slots=True, eq=False)
 class Row:
     "A row's cells, and its text unless they have changed."
@@ -54,6 +54,11 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
         start = reader.line_num
 
 
+def _line(cells: Iterable[str], separator: str) -> str:
+    csv.writer(line := io.StringIO(), delimiter=separator).writerow(cells)
+    return line.getvalue().removesuffix("\r\n")
+
+
 def _find_header(text: str, columns: Mapping[str, str]) -> tuple[str, int]:
     "The separator, and the number of rows above the header."
     for separator in ",;\t|":
@@ -71,9 +76,7 @@ class EditedSheet:
         self.columns = dict(columns or {})
         text, self.mark, self.encoding = _decoded(content)
         self.separator, above = _find_header(text, self.columns) if text.strip() else (separator, 0)
-        if not text.strip():
-            csv.writer(new := io.StringIO(), delimiter=separator).writerow(({"file": "file"} | self.columns).values())
-            text = new.getvalue().removesuffix("\r\n")
+        text = text if text.strip() else _line(({"file": "file"} | self.columns).values(), separator)
         self.newline = found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
         rows = list(_rows(text, self.separator))
         self.titles, self.header, self.rows = rows[:above], rows[above], rows[above + 1 :]
@@ -95,9 +98,7 @@ class EditedSheet:
     def get(self, row: Row, name: str) -> str:
         place = self.place(name)
         cell = "" if place is None or place >= len(row.cells) else row.cells[place]
-        return unescaped(
-            cell.strip() and cell.lstrip() if name == "file" else cell.strip()
-        )  # a name may end in a space
+        return unescaped(cell.lstrip() if name == "file" else cell.strip())  # a file's name may end in a space
 
     def add_column(self, name: str) -> int:
         "The number of a column, which is made if need be."
@@ -126,8 +127,7 @@ class EditedSheet:
         rows = [*self.titles, self.header, *self.rows]
         for row in rows:
             if row.text is None:
-                csv.writer(line := io.StringIO(), delimiter=self.separator).writerow(row.cells)
-                row.text = line.getvalue().removesuffix("\r\n")
+                row.text = _line(row.cells, self.separator)
         text = self.newline.join([row.text or "" for row in rows]) + self.newline
         try:
             return self.mark + text.encode(self.encoding)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from ssdl_fastai.data.options import sheet_options
-from ssdl_fastai.label import store
+from ssdl_fastai.label import watching
 from ssdl_fastai.label.opening import open_sitting
 from ssdl_fastai.pixels.phantoms import draw_phantom
 
@@ -12,7 +12,7 @@ from ssdl_fastai.pixels.phantoms import draw_phantom
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     """These tests' edits are whole at once."""
-    monkeypatch.setattr(store, "_STILL", 0)
+    monkeypatch.setattr(watching, "_STILL", 0)
 
 
 @pytest.fixture(scope="session")

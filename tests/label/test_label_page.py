@@ -156,12 +156,12 @@ def test_keys_that_were_not_meant_for_an_image_do_not_label_it(tab, sit):
     reader.page.keyboard.up("1")
     reader.press("Control+1")
     assert reader.turn("2") == second
-    assert list(session.answers.values()) == [(0,), (1,)]
+    assert list(session.answers.given.values()) == [(0,), (1,)]
 
 
 def test_going_back_and_a_second_tab(tab, sit):
     session = sit().session
-    session.take(Advice(choice=Choice(guesses=dict.fromkeys(session.pool, (0.25, 0.75)))))
+    session.take(Advice(choice=Choice(guesses=dict.fromkeys(session.worklist.pool, (0.25, 0.75)))))
     other = tab((reader := tab(session)).page.url)
     assert other.look() == reader.look() and "75%" not in reader.page.content()
     first = reader.turn("1")
@@ -175,19 +175,19 @@ def test_going_back_and_a_second_tab(tab, sit):
     assert reader.turn("2") == second
     third = reader.look()
     reader.page.reload()
-    assert reader.look() == third and labels(session.labels.path) == {first: "normal", second: "opacity"}
+    assert reader.look() == third and labels(session.answers.labels.path) == {first: "normal", second: "opacity"}
 
     reader.press("l")
     expect(reader["list"]).to_be_visible()
     reader.turn("ArrowDown", "Enter")
     assert reader.turn("2").endswith(first) and reader.turn("p") == third and reader.turn("Escape").endswith(first)
-    assert labels(session.labels.path) == {first: "opacity", second: "opacity"}
+    assert labels(session.answers.labels.path) == {first: "opacity", second: "opacity"}
 
-    session.take(Advice(choice=Choice(doubts=[Doubted(next(iter(session.answers)), (1,), 0, 0)])))
+    session.take(Advice(choice=Choice(doubts=[Doubted(next(iter(session.answers.given)), (1,), 0, 0)])))
     expect(reader["doubts"]).to_contain_text(second)
     reader.turn("d")
     reader.turn("1")
-    assert labels(session.labels.path)[second] == "normal"
+    assert labels(session.answers.labels.path)[second] == "normal"
 
 
 def test_findings_hostile_names_and_broken_files(tab, sit, images, tmp_path):
@@ -201,7 +201,7 @@ def test_findings_hostile_names_and_broken_files(tab, sit, images, tmp_path):
     reader.look()
     reader.press("Enter")
     expect(reader["finish"]).to_be_visible()
-    assert list(session.answers.values()) == [(1, 0, -1), (0, 0, 0)]
+    assert list(session.answers.given.values()) == [(1, 0, -1), (0, 0, 0)]
     expect(reader["unreadable"]).to_contain_text(f"broken{markup}1.png")
     expect(reader["summary"]).to_contain_text(markup)
     assert reader.page.locator("img").count() == 0

@@ -47,7 +47,7 @@ def test_every_route_needs_the_token_the_host_and_the_origin(client, session):
             refused.append(client.request(method, path, headers=header, **body))
         assert {reply.status_code for reply in refused} == {403}
         assert not any(client.app.token in reply.text for reply in refused)
-    assert not session.answers and not session.is_over.is_set()
+    assert not session.answers.given and not session.is_over.is_set()
 
 
 def test_nothing_is_cached_framed_or_referred(client):
@@ -58,7 +58,7 @@ def test_nothing_is_cached_framed_or_referred(client):
 
 
 def test_images_are_served_by_id_alone(client, session):
-    file = session.file(id_ := first(client))
+    file = session.view.files.get(id_ := first(client))
     assert client.get(f"images/{id_}").content == Image.open(file).tobytes()
     for path in (f"images/{file.name}", f"images/{file}", "images/0", "%2e%2e/server.py", "labels.csv"):
         assert client.get(path).status_code == 404
@@ -69,12 +69,13 @@ def test_images_are_served_by_id_alone(client, session):
 )
 def test_an_answer_that_was_not_offered_is_refused(client, session, answer, status):
     assert client.post("answer", json={"id": first(client), "answer": answer}).status_code == status
-    assert not session.answers
+    assert not session.answers.given
 
 
 def test_the_guess_comes_only_with_the_answer(client, session):
-    doubts = [Doubted(file, (0,), 0, 1) for file in session.pool]
-    session.take(Advice(choice=Choice(session.pool, dict.fromkeys(session.pool, (0.1234, 0.8766)), doubts)))
+    pool = session.worklist.pool
+    doubts = [Doubted(file, (0,), 0, 1) for file in pool]
+    session.take(Advice(choice=Choice(pool, dict.fromkeys(pool, (0.1234, 0.8766)), doubts)))
     id_ = first(client)
     before = [client.get(path) for path in ("state", "history", f"images/{id_}")]
     assert not any("8766" in f"{reply.text}{reply.headers}" or "likelier" in reply.text for reply in before)
@@ -86,7 +87,7 @@ def test_the_guess_comes_only_with_the_answer(client, session):
 
 
 def test_an_unreadable_file_leaves_the_queue_with_its_reason(client, session):
-    session.file(id_ := first(client)).write_text("broken")
+    session.view.files.get(id_ := first(client)).write_text("broken")
     reply = client.get(f"images/{id_}")
     assert reply.status_code == 422 and "not an image" in reply.json()["error"]
     assert first(client) != id_
@@ -105,7 +106,7 @@ def test_a_dicom_file_is_sent_in_its_own_units_and_without_its_header(client, se
         "WindowWidth": 400,
         "PatientName": "Secret",
     }
-    saved(dicom((units + 1000).astype(np.uint16), "MONOCHROME1", **tags))(session.file(id_ := first(client)))
+    saved(dicom((units + 1000).astype(np.uint16), "MONOCHROME1", **tags))(session.view.files.get(id_ := first(client)))
     about = json.loads((reply := client.get(f"images/{id_}")).headers["x-image"])
     sent = about["offset"] + about["step"] * np.frombuffer(reply.content, "<u2").reshape(about["levels"]["shape"])
     assert np.array_equal(sent.round(), units)

@@ -12,8 +12,8 @@ from ssdl_fastai.core.messages import InputError
 from ssdl_fastai.data.tables import read_labels
 from ssdl_fastai.label.advice import Advice, Choice
 from ssdl_fastai.label.adviser import Adviser
+from ssdl_fastai.label.background import follow, task_of
 from ssdl_fastai.label.ending import command_line, obstacles, train_arguments
-from ssdl_fastai.label.labelling import task_of
 from ssdl_fastai.label.session import Changed
 from ssdl_fastai.workflow.recipes import get_recipe
 
@@ -28,7 +28,7 @@ def go(session, n, answer=lambda file: (is_sick(file),)):
     """Answer the next `n` images, or all that are left."""
     done = []
     while len(done) < n and (queue := session.state()["queue"]):
-        session.answer(file := session.file(queue[0]["id"]), answer(file))
+        session.answer(file := session.view.files.get(queue[0]["id"]), answer(file))
         done.append(file)
     return done
 
@@ -41,9 +41,9 @@ def test_the_shortest_command_resumes(sit):
     session = sit(["opacity", "normal", "never seen"], patient_pattern=PATTERN).session
     done = go(session, 5) + go(session, 2, lambda file: None)
     session = (sitting := sit(())).session
-    assert session.form.names == ["opacity", "normal", "never seen"]
+    assert session.answers.form.names == ["opacity", "normal", "never seen"]
     assert sitting.options.patient_pattern == PATTERN
-    assert [session.file(item["id"]) for item in session.history()] == done[::-1]
+    assert [session.view.files.get(item["id"]) for item in session.view.history()] == done[::-1]
     assert len(rest := go(session, 99)) == 33 and set(rest).isdisjoint(done)
 
 
@@ -61,9 +61,9 @@ def test_someone_elses_sheet_keeps_its_rows_and_tells_its_patients(sit, tmp_path
     (sheet := tmp_path / "sheets/theirs.csv").parent.mkdir()
     sheet.write_bytes(text.encode("cp1252"))
     sitting = sit((), sheet, test_size=36, columns={"label": "Diagnosis"})
-    assert sitting.session.form.names == ["Normal", "opacity"]
+    assert sitting.session.answers.form.names == ["Normal", "opacity"]
     assert sheet.read_bytes() == text.encode("cp1252")
-    assert {file.stem for file in set(sitting.session.pool) - set(sitting.session.test.rows)} == {
+    assert {file.stem for file in set(sitting.session.worklist.pool) - set(sitting.session.answers.test.rows)} == {
         "p00_a",
         "p00_b",
         "p01_a",
@@ -119,7 +119,7 @@ def test_hostile_names_come_back_as_they_were(sit, tmp_path, images):
     table = read_labels(tmp_path / "labels.csv")
     assert list(table["file"]) == files and list(table["label"]) == classes * 2
     assert ",=" not in (text := (tmp_path / "labels.csv").read_text()) and "\n=" not in text
-    session.labels.journal.path.unlink()
+    session.answers.labels.journal.path.unlink()
     assert not sit((), pool=files).session.state()["queue"]
 
 
@@ -128,8 +128,8 @@ def test_findings_are_read_by_train_and_one_may_be_added(sit, tmp_path):
     first, second = go(session, 1, lambda _: (1, 0)) + go(session, 1, lambda _: (0, -1))
     session = sit((), findings="Edema").session
     session.answer(second, (0, 1, 1), was=(0, -1, -1))
-    assert session.answers[first] == (1, 0, -1) and session.state()["counts"] == [1, 1, 1]
-    labels = read_labels(tmp_path / "labels.csv", findings=session.form.names)["label"]
+    assert session.answers.given[first] == (1, 0, -1) and session.state()["counts"] == [1, 1, 1]
+    labels = read_labels(tmp_path / "labels.csv", findings=session.answers.form.names)["label"]
     assert list(labels) == ["Effusion|no Nodule|Edema?", "no Effusion|Nodule|Edema"]
     with pytest.raises(InputError, match="holds findings"):
         sit()
@@ -143,31 +143,36 @@ def test_a_second_tab_cannot_change_an_answer_that_it_has_not_seen(sit):
             act()
     session.answer(second, (0,))
     session.undo(second)
-    assert session.answers == {first: (0,)} and session.file(session.state()["queue"][0]["id"]) == second
+    assert (
+        session.answers.given == {first: (0,)} and session.view.files.get(session.state()["queue"][0]["id"]) == second
+    )
 
 
 def test_advice_changes_only_what_the_page_has_not_loaded(sit):
     session = sit().session
-    before, wanted = list(session.queue), session.pool[-3:]
+    before, wanted = list(session.worklist.queue), session.worklist.pool[-3:]
     session.take(Advice(choice=Choice(wanted)))
     assert go(session, 5) == before[:2] + wanted
-    assert list(pd.read_csv(session.labels.path)["chosen_by"]) == ["random"] * 2 + ["model"] * 3
+    assert list(pd.read_csv(session.answers.labels.path)["chosen_by"]) == ["random"] * 2 + ["model"] * 3
 
 
 def test_the_test_set_comes_first_in_random_order_and_stays(sit):
     session = sit(test_size=8, patient_pattern=PATTERN).session
-    test, first = set(session.test.rows), go(session, 3)
+    test, first = set(session.answers.test.rows), go(session, 3)
     session = sit((), test_size=12, seed=1).session
     order = first + go(session, 5)
-    assert set(session.test.rows) == set(order) == test and order != sorted(order) and len(patients(test)) == 8
+    assert set(session.answers.test.rows) == set(order) == test and order != sorted(order) and len(patients(test)) == 8
     assert patients(rest := go(session, 99)).isdisjoint(patients(test)) and len(rest) == 24
     assert set(session.known().answers) == set(rest)
-    assert set(sit(sheet="other.csv", test_size=8, seed=1, patient_pattern=PATTERN).session.test.rows) != test
+    assert set(sit(sheet="other.csv", test_size=8, seed=1, patient_pattern=PATTERN).session.answers.test.rows) != test
 
 
 def test_the_model_sees_no_test_patient_and_offers_no_copy(sit, images, tiny):
     session = sit(test_size=4, patient_pattern=PATTERN).session
-    tested, other = go(session, 4)[0], next(file for file in session.pool[::-1] if file not in session.held_out)
+    tested, other = (
+        go(session, 4)[0],
+        next(file for file in session.worklist.pool[::-1] if file not in session.answers.held_out),
+    )
     for name, file in (("p90_a.bmp", tested), ("p91_a.bmp", other)):
         Image.open(file).save(images / name)
     (images / "p92_a.png").write_text("broken")
@@ -175,7 +180,7 @@ def test_the_model_sees_no_test_patient_and_offers_no_copy(sit, images, tiny):
     adviser = Adviser(task_of(session, get_recipe(**tiny | {"size": 32})))
     while not (advice := adviser.step(session.known())).is_done:
         session.take(advice)
-    session.queue.clear()
+    session.worklist.queue.clear()
     session.take(advice)
     done = []
     while more := go(session, 4):
@@ -183,10 +188,10 @@ def test_the_model_sees_no_test_patient_and_offers_no_copy(sit, images, tiny):
         done += more
         if len(done) == 24:
             assert session.state()["settling"]["answers"] == 10
-    assert patients(adviser.rows).isdisjoint({"p90", *patients(session.test.rows)})
+    assert patients(adviser.candidates.rows).isdisjoint({"p90", *patients(session.answers.test.rows)})
     assert len(done) == 32 and len({other, images / "p91_a.bmp"} & set(done)) == 1
     assert session.state()["unreadable"]["count"] == 1
-    assert (pd.read_csv(session.labels.path)["chosen_by"] == "model").sum() > 16
+    assert (pd.read_csv(session.answers.labels.path)["chosen_by"] == "model").sum() > 16
 
 
 def test_an_exact_copy_is_not_asked_about_before_the_model_is_up(sit, images):
@@ -198,7 +203,7 @@ def test_labelling_goes_on_when_the_model_fails(sit):
     def advise(known):
         raise InputError("no weights")
 
-    (session := sit().session).follow(advise)
+    follow(session := sit().session, advise)
     assert "no weights" in session.state()["troubles"][0] and len(go(session, 3)) == 3
 
 
@@ -219,4 +224,4 @@ def test_the_command_trains_and_leaks_nothing_of_a_half_labelled_test_set(sit, t
     assert done.status == 0, done.err
     used, tested = (pd.read_csv(tmp_path / "it's $HOME-run" / name) for name in ("used-images.csv", "used-test.csv"))
     assert len(used) == 28 and len(tested) == 4
-    assert patients(used["file"]).isdisjoint(patients(session.test.rows))
+    assert patients(used["file"]).isdisjoint(patients(session.answers.test.rows))

@@ -9,9 +9,10 @@ from random import Random
 
 import pytest
 
-from ssdl_fastai.label import store as module
+from ssdl_fastai.label import watching
 from ssdl_fastai.label.names import Names
-from ssdl_fastai.label.store import Store, journal_of
+from ssdl_fastai.label.sheet import EditedSheet
+from ssdl_fastai.label.store import Store
 
 
 class Desk:
@@ -19,7 +20,7 @@ class Desk:
         self.folder, self.path = folder, folder / "labels.csv"
 
     def open(self):
-        self.store = Store(self.path, journal_of(self.path), Names(self.folder), ["label"])
+        self.store = Store(self.path, Names(self.folder), ["label"])
         return self
 
     def answer(self, **labels):
@@ -81,7 +82,7 @@ def test_any_mix_of_answers_stale_saves_and_restarts(desk, seed):
 def test_a_kill_between_the_journal_and_the_sheet(desk, monkeypatch):
     desk.answer(a="x")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(module, "write_atomically", lambda *_: exit())
+        patch.setattr(watching, "write_atomically", lambda *_: exit())
         desk.answer(b="y")
     assert desk.labels() == {"a": "x"}
     assert desk.open().labels() == {"a": "x", "b": "y"}
@@ -182,14 +183,14 @@ def test_a_sheet_that_cannot_be_read_is_left_alone(desk, broken):
 
 
 def test_a_save_during_our_own_write_is_not_overwritten(desk, monkeypatch):
-    text, content = desk.answer(a="x").path.read_text(), module.EditedSheet.content
+    text, content = desk.answer(a="x").path.read_text(), EditedSheet.content
 
     def while_saving(sheet):
-        monkeypatch.setattr(module.EditedSheet, "content", content)
+        monkeypatch.setattr(EditedSheet, "content", content)
         desk.path.write_text(text.replace(",x,", ",by hand,"))
         return content(sheet)
 
-    monkeypatch.setattr(module.EditedSheet, "content", while_saving)
+    monkeypatch.setattr(EditedSheet, "content", while_saving)
     assert desk.answer(b="y").labels() == {"a": "by hand", "b": "y"}
 
 
