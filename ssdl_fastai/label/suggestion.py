@@ -8,74 +8,30 @@ __all__ = ['MAX_SUGGESTIONS', 'suggest']
 # %% ../../nbs/api/label/suggestion.ipynb #feccc990
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ..core.messages import InputError, notify, require
+from ..core.messages import InputError, require
 from ..core.outputs import write_output
 from ..core.text_tables import any_names, csv_file
 from ..core.writing import PathLike
-from ..data.dataset import Dataset, PoolSource, inspect_dataset, pool_parts
+from ..data.dataset import Dataset, PoolSource
 from ..data.earlier_labels import adding_to
 from ..data.file_names import relocated
-from ..data.grids import is_sheet
-from ..data.options import Folders, Names, SheetOptions, Where, sheet_options
-from ..data.selection import require_columns
+from ..data.options import Folders, Names, Where, sheet_options
 from ..data.spreadsheets import CHOSEN_BY, LABEL_COLUMNS
-from ..data.tables import LabelSource, list_images
+from ..data.tables import LabelSource
 from .choosing import choose_at_random, choose_with_model, choose_without_model
+from .eligible import eligible, eligible_beside
 from ..workflow.model_folder import load_model
 from ..workflow.new_labels import narrowed
 from ..workflow.recipes import Recipe, get_recipe
-from ..workflow.run_folder import LEFT_POOL, USED_LABELS, USED_TEST, as_sheet, read_inputs
+from ..workflow.run_folder import USED_LABELS, as_sheet, read_inputs
 
 # %% ../../nbs/api/label/suggestion.ipynb #e3b52290
-def _sorted_out(
-    labelled: LabelSource | None, pool: PoolSource, test: LabelSource | None, options: SheetOptions
-) -> tuple[Dataset, str]:
-    "The images in their roles, and what is wrong with them."
-    known = pd.DataFrame(columns=LABEL_COLUMNS) if labelled is None else labelled
-    dataset = inspect_dataset(known, pool, test, min_labels=0, options=options)
-    tested = set(dataset.test["file"])
-    obstacles = dataset.obstacles[labelled is None :]  # the first would be that there are no labels
-    faults = [one.message for one in obstacles if not (one.check == "classes" and tested.issuperset(one.files))]
-    return dataset, "\n".join(faults)
-
-# %% ../../nbs/api/label/suggestion.ipynb #34c4eb51
-def _selected(parts: list[LabelSource], options: SheetOptions) -> list[LabelSource]:
-    if not options.where:
-        return parts
-    listings = [list_images(part, needs_labels=False, options=options) for part in parts if _is_table(part)]
-    require_columns(options.where, listings)
-    if faulty := [listing for listing in listings if listing.faults]:
-        raise InputError(faulty[0].complaint())
-    return [*(listing.rows for listing in listings), *(part for part in parts if not _is_table(part))]
-
-
-def _is_table(part: LabelSource) -> bool:
-    return isinstance(part, pd.DataFrame) or is_sheet(Path(part))
-
-
-def _beside_the_run(folder: Path, unlabelled: PoolSource, options: SheetOptions) -> Dataset:
-    labels, test, left = (
-        folder / name if (folder / name).is_file() else None for name in (USED_LABELS, USED_TEST, LEFT_POOL)
-    )
-    if labels is None:
-        notify("The model lies outside its run folder, so the sheet cannot add to its labels or avoid its test images.")
-    pool = [*_selected(pool_parts(unlabelled), options), *pool_parts(left)]  # those that left bring their patients
-    dataset, complaint = _sorted_out(labels, pool, test, replace(options, where={}))
-    if complaint:
-        raise InputError("The run's own images must be in place.\n" * bool(labels) + complaint)
-    gone = set(list_images(left, needs_labels=False).rows["file"].map(os.path.abspath)) if left else set()
-    images = dataset.images
-    is_gone = (images["role"] == "unlabelled") & images["file"].map(os.path.abspath).isin(gone)
-    return replace(dataset, images=images[~is_gone])
-
-
 def _labels_of_run(folder: Path) -> dict[str, str]:
     "The columns that say what a sheet adds to."
     if (inputs := read_inputs(folder)).labelled:
@@ -88,9 +44,6 @@ def _check_csv(csv: PathLike | None, earlier: Mapping[str, str]) -> None:
         raise InputError(f"{csv} holds the labels that the new sheet adds to. Choose another name.")
 
 # %% ../../nbs/api/label/suggestion.ipynb #7a7ee44c
-MAX_SUGGESTIONS = 1000
-
-
 def _sheet(dataset: Dataset, files: Sequence[Path], chooser: str, folder: Path) -> pd.DataFrame:
     if not files:
         raise InputError("There is nothing to suggest: no image is readable, new and like the others.")
@@ -99,6 +52,9 @@ def _sheet(dataset: Dataset, files: Sequence[Path], chooser: str, folder: Path) 
     for place, finding in enumerate(dataset.findings, len(LABEL_COLUMNS)):
         sheet.insert(place, finding, "")
     return sheet
+
+# %% ../../nbs/api/label/suggestion.ipynb #5611db37
+MAX_SUGGESTIONS = 1000
 
 
 @any_names
@@ -111,7 +67,7 @@ def suggest(
     columns: Mapping[str, str] | None = None,  # by default those that training was given
     patient_pattern: str | None = None,  # likewise
     images: Folders = None,  # this and the next three are as for `read_labels`
-    where: Where = None,
+    where: Where = None,  # by default the run's
     skip_missing: bool = False,
     findings: Names = None,  # by default all of the model's
     csv: PathLike | None = None,  # write the sheet here too
@@ -128,10 +84,7 @@ def suggest(
         recipe = get_recipe(recipe, **settings, **({} if device == "auto" else {"device": device}))
         earlier = adding_to(os.path.abspath(labelled), options) if isinstance(labelled, str | os.PathLike) else {}
         _check_csv(csv, earlier)
-        dataset, complaint = _sorted_out(labelled, unlabelled, test, options)
-        if complaint:
-            raise InputError(complaint)
-        choose = partial(choose_without_model, recipe)
+        dataset, choose = eligible(labelled, unlabelled, test, options), partial(choose_without_model, recipe)
     else:
         if labelled is not None or test is not None or settings or get_recipe(recipe) != get_recipe():
             raise InputError("A run has its own labels, test set and recipe. Give those only where there is no run.")
@@ -140,7 +93,7 @@ def suggest(
         require(classifier.multi_label or not findings, "findings", "left out for a model of classes", findings)
         classifier, options = narrowed(classifier, options, read_inputs(folder).options)
         _check_csv(csv, earlier := _labels_of_run(folder))
-        dataset, choose = _beside_the_run(folder, unlabelled, options), partial(choose_with_model, classifier)
+        dataset, choose = eligible_beside(folder, unlabelled, options), partial(choose_with_model, classifier)
     files = (choose_at_random if at_random else choose)(dataset, n)
     sheet = _sheet(dataset, files, "random" if at_random else "model", Path(csv or ".").parent).assign(**earlier)
     if csv is not None:

@@ -120,3 +120,29 @@ def test_where_selects_from_the_pool_and_frees_no_test_image(run, phantoms):
         suggest(run, pool, where="view=PA")
     with pytest.raises(InputError, match="its own labels"):
         suggest(run, pool, test=phantoms.test)
+
+
+def test_what_where_dropped_is_not_suggested_in_any_later_round(phantoms, quick, tmp_path):
+    def offered(*given, **options):
+        return set(map(Path, suggest(*given, 99, at_random=True, **options)["file"]))
+
+    labels, pool, folder = tmp_path / "labels.csv", tmp_path / "pool.csv", phantoms.root / "pool"
+    views = pd.DataFrame({"file": phantoms.pool, "view": ["PA", "L"] * 12})
+    pd.concat([phantoms.labelled.assign(view="PA"), views[:8].assign(label="normal")]).to_csv(labels, index=False)
+    views.to_csv(pool, index=False)
+    unseen = set(phantoms.pool[8:])
+    assert offered(None, folder, labelled=labels, where="view=PA") == unseen
+    assert offered(None, [pool, folder], where="view=PA") == set(phantoms.pool[::2])
+
+    run = train(labels, out=tmp_path / "run", where="view=PA", **quick).folder
+    assert offered(run, folder) == unseen
+    assert offered(run, pool) == set(phantoms.pool[8::2])
+    assert offered(run, [pool, folder], where="view=L") == set(phantoms.pool[1::2])
+
+    second = filled(sheet := suggest(run, folder, 2, at_random=True), tmp_path / "second.csv")
+    rest = unseen - set(map(Path, sheet["file"]))
+    assert offered(None, folder, labelled=second) == rest
+    assert offered(train(second, out=tmp_path / "again", **quick).folder, folder) == rest
+    labels.unlink()
+    with pytest.raises(InputError, match="which images the run's --where dropped"):
+        offered(run, folder)
