@@ -19,7 +19,7 @@ from .messages import InputError, counted, notify
 from .reading import data_digest, file_digest
 from .writing import PathLike, as_bytes, write_atomically
 
-# %% ../../nbs/api/core/outputs.ipynb #11b6584a
+# %% ../../nbs/api/core/outputs.ipynb #40bd69a7
 _LIST, _SET_ASIDE = ".ssdl-written", "replaced"
 
 
@@ -78,7 +78,7 @@ class Outputs:
                 (self.folder / name).rename(aside / name)
             notify(f"Moved {counted(len(others), 'file')} that may hold your changes to {aside}.")
 
-
+# %% ../../nbs/api/core/outputs.ipynb #cd17ddbc
 def check_output(path: Path) -> None:
     "`Outputs.check` for one file."
     Outputs(path.parent).check([path.name])

@@ -52,7 +52,7 @@ def data_digest(data: object) -> str:
     "A key for anything that JSON can hold."
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
 
-
+# %% ../../nbs/api/core/reading.ipynb #552c1ba8
 def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
     "Read one of our own JSON files, unless it is damaged or from a later release."
     try:

@@ -14,7 +14,7 @@ import msgspec
 
 from .messages import InputError, require_known
 
-# %% ../../nbs/api/core/settings.ipynb #426f8522
+# %% ../../nbs/api/core/settings.ipynb #1cbb6cb6
 _WORDS = {"int": "a whole number", "float": "a number", "str": "text", "bool": "true or false"}
 _WORDS |= {"array": "a list", "object": "a table", ">=": "of at least", "<=": "of at most", ">": "above"}
 
@@ -23,7 +23,7 @@ def _expected(error: msgspec.ValidationError) -> str:
     wanted = re.sub(r"^Expected |(, got| - at) .*|`", "", str(error)).replace("of length", "with a length")
     return " ".join(_WORDS.get(word, word) for word in wanted.replace("|", "or").split())
 
-
+# %% ../../nbs/api/core/settings.ipynb #3a4511c4
 def _converted(name: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         require_known(value, get_args(kind), name)

@@ -7,6 +7,7 @@ __all__ = ['any_names', 'unescaped', 'escaped', 'csv_text', 'csv_file', 'write_c
 
 # %% ../../nbs/api/core/text_tables.ipynb #f4b22650
 import re
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -33,21 +34,18 @@ def unescaped(cell: str) -> str:
     return cell[1:] if _FORMULA.match(cell, 1) or _FRAGILE_ID.match(cell, 1) else cell
 
 
-def _as_text(cell: object) -> object:
-    if isinstance(cell, bool):
-        return str(cell).lower()
-    if not isinstance(cell, str | Path):
-        return cell
-    text = str(cell)
-    plain = f"'{text}" if _FORMULA.match(text) else text
+def escaped(text: str, exact: bool = False) -> str:
+    "One cell of `csv_text`. With `exact`, a spreadsheet will not take it for a number or a date either."
+    plain = f"'{text}" if _FORMULA.match(text) or (exact and _FRAGILE_ID.match(text)) else text
     if unescaped(plain) == text and not _UNFIT.search(text):
         return plain
     return "'" + _TO_ENCODE.sub(lambda odd: quote(odd[0], errors="surrogateescape"), text)
 
 
-def escaped(text: str, exact: bool = False) -> str:
-    "One cell of `csv_text`. With `exact`, a spreadsheet will not take it for a number or a date either."
-    return f"'{text}" if exact and _FRAGILE_ID.match(text) else str(_as_text(text))
+def _as_text(cell: object, exact: bool = False) -> object:
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    return escaped(str(cell), exact) if isinstance(cell, str | Path) else cell
 
 
 @any_names
@@ -55,11 +53,7 @@ def csv_text(table: pd.DataFrame) -> str:
     "`table` as CSV in which text stays text."
     safe = table.rename(columns=_as_text)
     for column in safe.select_dtypes(exclude="number"):
-        safe[column] = safe[column].astype(object).map(_as_text)
-    if "patient" in safe:
-        safe["patient"] = [
-            f"'{id_}" if isinstance(id_, str) and _FRAGILE_ID.match(id_) else id_ for id_ in safe["patient"]
-        ]
+        safe[column] = safe[column].astype(object).map(partial(_as_text, exact=column == "patient"))
     return safe.to_csv(index=False, float_format="%.6g", lineterminator="\n")
 
 # %% ../../nbs/api/core/text_tables.ipynb #6ae140b8

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .messages import InputError
 
-# %% ../../nbs/api/core/writing.ipynb #eefb8ca1
+# %% ../../nbs/api/core/writing.ipynb #23a7582c
 type PathLike = str | os.PathLike[str]
 
 
@@ -40,7 +40,7 @@ def write_atomically(path: PathLike, content: bytes | str, mode: int = 0o666) ->
     finally:
         partial.unlink(missing_ok=True)
 
-
+# %% ../../nbs/api/core/writing.ipynb #8242675b
 @contextmanager
 def atomic_folder(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     "Yield an empty folder that becomes `path` if the block ends without an error."
