@@ -39,7 +39,7 @@ def _distinct_rows(features: np.ndarray) -> np.ndarray:
     nearest = np.array([row[:place].min(initial=np.inf) for place, row in enumerate(distances)])
     return nearest > max(0.02 * np.median(distances, overwrite_input=True), 1e-12 * np.square(features).sum(1).max())
 
-
+# %% ../../nbs/api/ood/filter.ipynb #46160e96
 def _as_items(source: Any) -> Any:
     "A folder as its images, features as a float64 array, and anything else as a list."
     if isinstance(source, str | os.PathLike):

@@ -40,7 +40,7 @@ def score_histogram(scores: np.ndarray, threshold: float) -> Figure:
     ax.set(xlabel="score (higher is more foreign)", ylabel="images")
     return figure
 
-# %% ../../nbs/api/ood/plots.ipynb #b56f475b
+# %% ../../nbs/api/ood/plots.ipynb #cb2efe6c
 def dropped_examples(scores: np.ndarray, threshold: float, n: int) -> np.ndarray:
     "The positions of `n` dropped images, evenly spread from the nearest to the farthest."
     order = np.argsort(scores, kind="stable")

@@ -18,7 +18,7 @@ from PIL import Image
 
 from ..core.reading import MAX_IMAGE_BYTES, check_bytes, check_pixels
 
-# %% ../../nbs/api/pixels/compressed.ipynb #e4d4560f
+# %% ../../nbs/api/pixels/compressed.ipynb #7bbd9035
 class Stream(NamedTuple):
     "What compressed pixels say of themselves. `decode()` gives their samples, with no change of colour space."
 
@@ -43,9 +43,8 @@ def _jpeg(data: bytes) -> Stream:
 
 
 def _jpeg_2000(data: bytes) -> Stream:
-    check_pixels(
-        *Image.open(io.BytesIO(data)).size
-    )  # OpenJPEG sets memory aside for every tile, even to read the header
+    # OpenJPEG sets memory aside for every tile, even to read the header
+    check_pixels(*Image.open(io.BytesIO(data)).size)
     header = imagecodecs.jpeg2k_info(data, planar=False)
     decode = partial(imagecodecs.jpeg2k_decode, data, planar=False)
     return Stream("JPEG 2000", header["shape"], header["bitspersample"], decode)

@@ -16,11 +16,7 @@ from PIL import Image
 from pydicom import uid
 from pydicom.encaps import get_frame
 from pydicom.filereader import read_dataset, read_preamble
-from pydicom.pixels import (
-    apply_color_lut,
-    convert_color_space,
-    pixel_array,
-)
+from pydicom.pixels import apply_color_lut, convert_color_space, pixel_array
 
 from ..core.reading import MAX_IMAGE_BYTES, check_bytes, check_pixels
 from .compressed import open_stream
@@ -29,6 +25,7 @@ from .plain import to_8_bits
 
 # %% ../../nbs/api/pixels/dicom.ipynb #0db8b123
 def open_dicom(path: Path, **options: Any) -> pydicom.FileDataset:
+    "`pydicom.dcmread`, for files with no meta header too, within the size limit."
     with path.open("rb") as file:
         read_preamble(file, force=True)
         meta = read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
@@ -91,6 +88,7 @@ _PLAIN_SYNTAXES = {
 
 
 def stored_pixels(dataset: pydicom.FileDataset) -> np.ndarray:
+    "The numbers of a file's one frame, before any window."
     if not any(tag in dataset for tag in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise ValueError("this DICOM file has no pixel data; it is a report or an index, or was cut short")
     if int(dataset.get("NumberOfFrames") or 1) > 1:

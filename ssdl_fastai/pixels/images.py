@@ -148,7 +148,7 @@ def read_image(path: PathLike, min_size: int | None = None) -> Image.Image:
             reason = "its pixel data is truncated; copy the file again"
         raise UnreadableImage(f"Cannot read {Path(path)}: {reason.rstrip('.')}.") from error
 
-
+# %% ../../nbs/api/pixels/images.ipynb #b2a5ee2f
 def is_dicom_but_no_image(path: Path) -> bool:
     "Whether this is a DICOM report, presentation state or the like. Other files, and damaged ones, are not."
     try:

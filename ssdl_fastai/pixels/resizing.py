@@ -21,7 +21,7 @@ from ..core.writing import PathLike
 from .images import UnreadableImage, read_image
 from .plain import plain_image
 
-# %% ../../nbs/api/pixels/resizing.ipynb #08dd1648
+# %% ../../nbs/api/pixels/resizing.ipynb #e6c89f2d
 type ImageItem = PathLike | Image.Image
 PREPROCESSING = 3  # part of every cache key: raise it when a change here or in `read_image` alters pixels
 
@@ -43,7 +43,7 @@ def item_digest(item: ImageItem) -> str:
     except (OSError, ValueError) as error:
         raise UnreadableImage(f"Cannot read {item}: {getattr(error, 'strerror', error)}.") from error
 
-
+# %% ../../nbs/api/pixels/resizing.ipynb #db2ec56e
 def _square(image: Image.Image, size: int) -> Image.Image:
     return ImageOps.autocontrast(
         image.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3), preserve_tone=True
