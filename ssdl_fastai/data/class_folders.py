@@ -17,10 +17,7 @@ from .folders import find_images, is_clutter, is_image, is_mask_folder
 from .listings import Listing
 from .spreadsheets import LABEL_COLUMNS, spelling_key
 
-# %% ../../nbs/api/data/class_folders.ipynb #6a5e5723
-_NESTED = "These folders hold class folders of their own. Move them out, or give them as the pool or the test set:"
-
-
+# %% ../../nbs/api/data/class_folders.ipynb #fc43f6de
 def _class_files(folder: Path, aside: Collection[str]) -> dict[Path, list[Path]]:
     root = Path(os.path.abspath(folder))
     inner = {Path(path) for path in aside if path.startswith(f"{root}{os.sep}") and os.path.isdir(path)}
@@ -39,6 +36,9 @@ def _class_files(folder: Path, aside: Collection[str]) -> dict[Path, list[Path]]
     if n_sets := len(inner) + len(given) - len(kept):
         notify(f"{folder}: {n_sets} folder(s) inside it belong to another set, and give no labels.")
     return kept
+
+# %% ../../nbs/api/data/class_folders.ipynb #0c94949c
+_NESTED = "These folders hold class folders of their own. Move them out, or give them as the pool or the test set:"
 
 
 def folder_rows(folder: Path, listing: Listing) -> pd.DataFrame:

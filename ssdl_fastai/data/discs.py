@@ -19,14 +19,7 @@ from ..core.reading import MAX_PIXELS
 from .masks import words_of
 from ..pixels.images import is_dicom
 
-# %% ../../nbs/api/data/discs.ipynb #7941e649
-_DISC_MARKERS = {"dicomdir", "autorun.inf"}
-_PROGRAM_SUFFIXES = {".exe", ".dll", ".jar", ".dylib", ".css", ".js"}
-_VIEWER = re.compile("(?<!re)viewer", re.IGNORECASE)
-_VIEWER_FOLDERS = {"pdi", "html", "help", "icons", "resources", "skin", "skins", "autorun", "app", "weasis"}
-_ARTWORK_WORDS = {"logo", "icon", "splash", "banner", "button", "background", "autorun"}
-
-
+# %% ../../nbs/api/data/discs.ipynb #fbeae9a9
 def _looks_like_artwork(file: Path) -> bool | None:
     "`None` if its looks do not tell."
     try:
@@ -45,22 +38,38 @@ def _looks_like_artwork(file: Path) -> bool | None:
         return False
     return True if side < 256 else None
 
-# %% ../../nbs/api/data/discs.ipynb #fbeae9a9
+# %% ../../nbs/api/data/discs.ipynb #c47f795a
+_DISC_MARKERS = {"dicomdir", "autorun.inf"}
+_PROGRAM_SUFFIXES = {".exe", ".dll", ".jar", ".dylib", ".css", ".js"}
+_VIEWER = re.compile("(?<!re)viewer", re.IGNORECASE)
+_VIEWER_FOLDERS = {"pdi", "html", "help", "icons", "resources", "skin", "skins", "autorun", "app", "weasis"}
+
+
+def _viewer_folders(folders: set[Path], discs: set[Path], dicom: set[Path], others: Sequence[Path]) -> set[Path]:
+    with_dicom = {folder for file in dicom for folder in file.parents}
+    programs = {file.parent for file in others if file.suffix.lower() in _PROGRAM_SUFFIXES}
+
+    def is_viewers(folder: Path) -> bool:
+        its_discs = discs.intersection(folder.parents)
+        has_program = bool(its_discs) and (folder in programs or bool(words_of(folder.name) & _VIEWER_FOLDERS))
+        is_beside_dicom = not with_dicom.isdisjoint(its_discs or {folder.parent})
+        return is_beside_dicom and (has_program or bool(_VIEWER.search(folder.name)))
+
+    return set(filter(is_viewers, folders - with_dicom))
+
+# %% ../../nbs/api/data/discs.ipynb #2f7e1a73
+_ARTWORK_WORDS = {"logo", "icon", "splash", "banner", "button", "background", "autorun"}
+
+
 def find_artwork(images: Sequence[Path], others: Sequence[Path], root: Path) -> list[Path]:
     "Those of `images` that belong to a viewer. `others` are the remaining files below `root`."
     discs = {file.parent for file in others if file.name.lower() in _DISC_MARKERS}
     folders = {folder for parent in {file.parent for file in images} for folder in (parent, *parent.parents)}
     folders -= {root, *root.parents, *discs}
-    viewers = {folder for folder in folders if _VIEWER.search(folder.name)}
-    if not discs and not viewers:
+    if not discs and not any(_VIEWER.search(folder.name) for folder in folders):
         return []
     dicom = {file for file in images if os.access(file, os.R_OK) and is_dicom(file)}
-    with_dicom = {folder for file in dicom for folder in file.parents}
-    programs = {file.parent for file in others if file.suffix.lower() in _PROGRAM_SUFFIXES}
-    for folder in folders:
-        if discs.intersection(folder.parents) and (folder in programs or words_of(folder.name) & _VIEWER_FOLDERS):
-            viewers.add(folder)
-    viewers = {folder for folder in viewers - with_dicom if (discs & {*folder.parents} or {folder.parent}) & with_dicom}
+    viewers = _viewer_folders(folders, discs, dicom, others)
     verdicts: dict[Path, bool | None] = {}
     for file in images:
         if viewers.intersection(file.parents):

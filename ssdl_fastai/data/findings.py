@@ -113,6 +113,8 @@ def _unmentioned(sheet: Sheet, own: Sequence[int]) -> np.ndarray:
 
 # %% ../../nbs/api/data/findings.ipynb #74ea986a
 class SheetAnswers(NamedTuple):
+    "What a sheet says of some findings."
+
     labels: list[str]  # one for each row
     named: set[str]  # those of the findings that the sheet knows
     choices: list[str]  # all that it does know

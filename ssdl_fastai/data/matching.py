@@ -65,9 +65,8 @@ class LandmarkIndex:
                 pairs.append(np.stack([own, members[best]])[:, cosines[np.arange(len(own)), best] > _LEAST_COSINE])
         own, theirs = np.hstack(pairs)
         _, once = np.unique(own * len(groups) + self.marks.row[theirs], return_index=True)
-        return Landmarks(*(field[own[once]] for field in marks)), Landmarks(
-            *(field[theirs[once]] for field in self.marks)
-        )
+        own, theirs = own[once], theirs[once]
+        return Landmarks(*(field[own] for field in marks)), Landmarks(*(field[theirs] for field in self.marks))
 
 # %% ../../nbs/api/data/matching.ipynb #eda67115
 def _fit(own: np.ndarray, theirs: np.ndarray, turns: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

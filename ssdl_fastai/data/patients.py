@@ -134,7 +134,7 @@ def _from_folders(paths: Sequence[str]) -> list[str]:
         notify(f"If the files' names hold patient ids, give --patient-pattern '{word[0]}(\\d+)'.")
     return []
 
-
+# %% ../../nbs/api/data/patients.ipynb #ab59f571
 _PICTURES, _SAMPLE = (".png", ".jpg", ".jpeg"), 1000
 
 
@@ -147,7 +147,7 @@ def _from_headers(files: Sequence[Path], paths: Sequence[str], by_sample: bool) 
     tags = {path: tagged_patient(file) for path, file in by_path.items()}
     return patient_ids(tags.get(path, "") for path in paths)
 
-
+# %% ../../nbs/api/data/patients.ipynb #9e95f37c
 def _ids_by_source(table: pd.DataFrame, paths: Sequence[str], pattern: str | None) -> Iterable[list[str]]:
     files, given = table["file"].tolist(), patient_ids(table["patient"].tolist())
     yield given

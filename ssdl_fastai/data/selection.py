@@ -15,7 +15,7 @@ from ..core.messages import InputError, notify
 from .listings import Listing
 from .spreadsheets import Sheet, did_you_mean, heading
 
-# %% ../../nbs/api/data/selection.ipynb #4ff61d3e
+# %% ../../nbs/api/data/selection.ipynb #f9d3b56f
 def _commonest(cells: pd.Series, limit: int) -> str:
     values = cells.value_counts().index
     return ", ".join(value or "(blank)" for value in values[:limit]) + " and others" * (len(values) > limit)
@@ -35,7 +35,7 @@ def _meets(sheet: Sheet, place: int, wanted: Sequence[str]) -> np.ndarray:
         notify(f"{sheet.name}: dropping {(~meets).sum():,} row(s) whose {title} is {_commonest(cells[~meets], 5)}.")
     return meets
 
-
+# %% ../../nbs/api/data/selection.ipynb #335ad921
 def selected(sheet: Sheet, where: Mapping[str, Sequence[str]]) -> np.ndarray:
     "Whether each row meets all the conditions for which `sheet` has a column."
     places = {name: place for name in where if sheet.rows and (place := sheet.place(name)) is not None}
@@ -48,7 +48,7 @@ def selected(sheet: Sheet, where: Mapping[str, Sequence[str]]) -> np.ndarray:
         notify(f"{sheet.name}: keeping {is_kept.sum():,} of {len(is_kept):,} row(s).")
     return is_kept
 
-
+# %% ../../nbs/api/data/selection.ipynb #71d24532
 def require_columns(where: Iterable[str], listings: Sequence[Listing]) -> None:
     "Refuse a condition on a column that none of a command's sheets has, and tell of the sheets that lack one."
     titles = {heading(title): title for listing in listings for title in listing.titles}

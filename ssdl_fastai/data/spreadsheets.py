@@ -43,20 +43,6 @@ def whole_numbers(cell: str) -> list[str]:
     return [re.sub(r"\D", "", found[1]) for form in (_DIGITS, _GROUPED) if (found := form.fullmatch(text))]
 
 # %% ../../nbs/api/data/spreadsheets.ipynb #6e0364cb
-LABEL_COLUMNS = ["file", "label", "patient", "source"]
-ADDS_TO, MADE_IN, STUDY = "adds to", "made in", "study id"
-CHOSEN_BY = "chosen_by"  # `model` for an image that a model asked to have labelled
-_USUAL_NAMES = {
-    "file": [
-        {"filename", "file name", "path", "image"},
-        {"image index", "image path", "file path", "filepath"},
-        {"image id", "image name", "dicom id"},
-    ],
-    "label": [{"class"}, {"finding labels", "finding label", "finding", "findings", "labels"}, {"dx", "target"}],
-    "patient": [{"patient id", "patientid"}, {"subject id"}, {"lesion id"}],
-}
-_IN_PLACE_OF_FILES = {"patientid": {"target", "class", "predictionstring"}, STUDY: {"subject id", "no finding"}}
-
 _INVISIBLE = dict.fromkeys(map(ord, "\xad\u200b\u200e\u200f\u2060\ufeff\0\x1a"))
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 
@@ -79,6 +65,21 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     key, choices = heading(name), {heading(choice): choice for choice in islice(known, 1000)}
     nearest = [choice for choice in choices if key in choice] or get_close_matches(key, choices, n=1)
     return f" Did you mean {choices[nearest[0]]!r}?" if nearest else ""
+
+# %% ../../nbs/api/data/spreadsheets.ipynb #9300d61f
+LABEL_COLUMNS = ["file", "label", "patient", "source"]
+ADDS_TO, MADE_IN, STUDY = "adds to", "made in", "study id"
+CHOSEN_BY = "chosen_by"  # `model` for an image that a model asked to have labelled
+_USUAL_NAMES = {
+    "file": [
+        {"filename", "file name", "path", "image"},
+        {"image index", "image path", "file path", "filepath"},
+        {"image id", "image name", "dicom id"},
+    ],
+    "label": [{"class"}, {"finding labels", "finding label", "finding", "findings", "labels"}, {"dx", "target"}],
+    "patient": [{"patient id", "patientid"}, {"subject id"}, {"lesion id"}],
+}
+_IN_PLACE_OF_FILES = {"patientid": {"target", "class", "predictionstring"}, STUDY: {"subject id", "no finding"}}
 
 
 def column_roles(titles: Sequence[str], named: Mapping[str, str]) -> dict[str, list[int]]:
@@ -202,7 +203,7 @@ def find_sheet(path: Path, is_header: HeaderTest) -> Sheet | None:
         raise InputError(f"{path} has {len(sheets)} sheets with these columns. Save the right one by itself.")
     return sheets[0] if sheets else None
 
-
+# %% ../../nbs/api/data/spreadsheets.ipynb #a45e85e4
 def needs_header(name: object, required: Sequence[str], named: Mapping[str, str]) -> str:
     "What to say of a sheet that lacks columns."
     names = ", ".join(named.get(role, role) for role in dict.fromkeys([*required, *named]))

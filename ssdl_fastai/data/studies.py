@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .file_names import FileFinder
-from .folders import has_image_suffix
+from .folders import has_image_suffix, walk_files
 from .grids import is_sheet
 from .listings import Fits
 from .spreadsheets import STUDY, Sheet, find_sheet, heading, spelling_key
@@ -20,7 +19,8 @@ from .spreadsheets import STUDY, Sheet, find_sheet, heading, spelling_key
 # %% ../../nbs/api/data/studies.ipynb #396b18e8
 def _by_study(roots: Sequence[str]) -> dict[str, list[str]]:
     images = defaultdict(list)
-    for file in filter(has_image_suffix, FileFinder(*roots).files):
+    files = dict.fromkeys(file for root in roots for file in walk_files(Path(os.path.abspath(root)), skip_locked=True))
+    for file in filter(has_image_suffix, files):
         images[file.rsplit(os.sep, 2)[-2].lower().removeprefix("s")].append(file)
     return images
 

@@ -56,6 +56,14 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
+def _name_of(source: LabelSource) -> str:
+    return "The table" if isinstance(source, pd.DataFrame) else str(source)
+
+
+def _frame_or_path(source: LabelSource) -> pd.DataFrame | Path:
+    return source if isinstance(source, pd.DataFrame) else Path(source)
+
+
 @any_names
 @_uncollected()
 def list_images(
@@ -65,14 +73,13 @@ def list_images(
     aside: Iterable[PathLike] = (),
 ) -> Listing:
     "Every row of a folder of class folders, a spreadsheet or a data frame. Faults are noted, not raised."
-    name = "The table" if isinstance(source, pd.DataFrame) else str(source)
-    listing = Listing(name, aside=set(map(os.path.abspath, aside)), findings=options.findings if needs_labels else ())
-    if isinstance(source, pd.DataFrame):
-        rows = sheet_rows(source, options, listing, needs_labels).found
-    elif needs_labels or Path(source).is_dir():
-        rows = with_earlier(Path(source), options, listing)
+    listing = Listing(
+        _name_of(source), aside=set(map(os.path.abspath, aside)), findings=options.findings if needs_labels else ()
+    )
+    if isinstance(origin := _frame_or_path(source), Path) and (needs_labels or origin.is_dir()):
+        rows = with_earlier(origin, options, listing)
     else:
-        rows = sheet_rows(Path(source), options, listing, needs_labels).found
+        rows = sheet_rows(origin, options, listing, needs_labels).found
     if listing.findings:
         _check_findings(listing, options)
     else:
@@ -81,7 +88,7 @@ def list_images(
     listing.rows = merged(rows, listing)
     return listing
 
-
+# %% ../../nbs/api/data/tables.ipynb #f2bc3ad9
 def labelled_rows(listing: Listing, patient_pattern: str | None = None, by_sample: bool = False) -> pd.DataFrame:
     "The label table of a listing with no faults. Its other rows still tell who is who."
     if complaint := listing.complaint():
@@ -119,14 +126,15 @@ def read_labels(
     "The label table of the labelled images in `source`."
     return label_table(source, sheet_options(columns, patient_pattern, images, where, skip_missing, findings))
 
-
+# %% ../../nbs/api/data/tables.ipynb #ffabbc92
 def column_values(source: LabelSource, name: str, options: SheetOptions = USUAL) -> dict[str, str]:
     "What any column of a sheet says of each file, by its absolute path."
-    listing = Listing("The table" if isinstance(source, pd.DataFrame) else str(source))
-    if isinstance(source, pd.DataFrame) or not Path(source).is_dir():
+    listing, origin = Listing(_name_of(source)), _frame_or_path(source)
+    if isinstance(origin, pd.DataFrame) or not origin.is_dir():
         with quiet():
-            sheet = source if isinstance(source, pd.DataFrame) else Path(source)
-            rows = sheet_rows(sheet, replace(options, skip_missing=True), listing, needs_labels=False, extra=name).found
+            rows = sheet_rows(
+                origin, replace(options, skip_missing=True), listing, needs_labels=False, extra=name
+            ).found
         if "extra" in rows:
             said = rows[rows["extra"] != ""]
             values = dict(zip(map(os.path.abspath, said["file"]), unify_spelling(said["extra"]), strict=True))
