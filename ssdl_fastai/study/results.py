@@ -24,8 +24,10 @@ from ..core.text_tables import any_names, csv_file, unescaped
 from ..core.writing import PathLike
 from ssdl_fastai.study.comparisons import (
     ARM,
+    BY_FINDING,
     CONDITION,
     SCORES,
+    finding_aucs,
     finished,
     for_reading,
     headline,
@@ -37,14 +39,13 @@ from ssdl_fastai.study.comparisons import (
 from .figures import plot_confusions, plot_contamination, plot_losses, plot_roc
 from .runs import STUDY_FORMAT
 
-# %% ../../nbs/api/study/results.ipynb #3dd9094b
+# %% ../../nbs/api/study/results.ipynb #b1f9d1e2
 _CURVES = ["train_loss", "test_loss", "roc"]
 _COUNTS = ["tp", "fp", "fn", "tn", "steps", "pool_used"]
 _COLUMNS = [*CONDITION, "recipe", "route", "method", "filter", "seed", "status", *SCORES, *_COUNTS]
 _COLUMNS += ["foreign_dropped", "others_dropped", "positive_dropped", "classes", "confusion", "error"]
 _TEXT = ["task", "mix", "recipe", "route", "method", "filter", "status", "classes", "confusion", "error", *_CURVES]
-_BY_FINDING = "finding_aucs"  # a column only in a study that has several findings
-_TEXT += [_BY_FINDING]
+_TEXT += [BY_FINDING]
 _MAX_PANELS = 72  # in one figure; more go on to the next
 
 
@@ -83,7 +84,7 @@ class StudyResults:
     @classmethod
     def from_records(cls, records: Sequence[dict[str, Any]]) -> StudyResults:
         "Tabulate the records of runs, each with its condition, arm and seed."
-        columns = _COLUMNS + [_BY_FINDING] * any(_BY_FINDING in record for record in records)
+        columns = _COLUMNS + [BY_FINDING] * any(BY_FINDING in record for record in records)
         table = pd.DataFrame(records).reindex(columns=columns + _CURVES).astype(dict.fromkeys(_COUNTS, "Int64"))
         curves = finished(table).groupby(CONDITION + ARM, sort=False)[_CURVES].agg(_mean_curve).reset_index()
         return cls(table[columns], curves)
@@ -110,22 +111,13 @@ class StudyResults:
     @any_names
     def by_finding(self) -> pd.DataFrame:
         "For tasks with several findings: each one's mean AUC and its standard deviation, by condition and arm."
-        rows = [
-            run | {"finding": name, "auc": auc}
-            for run in finished(self.results).to_dict("records")
-            if isinstance(text := run.get(_BY_FINDING), str) and text
-            for name, auc in json.loads(text).items()
-        ]
-        groups = pd.DataFrame(rows, columns=[*CONDITION, *ARM, "finding", "auc"]).groupby(
-            [*CONDITION, *ARM, "finding"], sort=False
-        )
-        return groups["auc"].agg(runs="size", auc="mean", auc_s="std").reset_index()
+        return finding_aucs(self.results)
 
     def save(self, out: Path) -> None:
         "Write the two tables, then everything that follows from them. Any that were edited are set aside."
         files: dict[str, bytes | str] = {"results.csv": csv_file(self.results), "curves.csv": csv_file(self.curves)}
         tables = {"tables/summary": self.summary(), "tables/gains": self.gains()}
-        tables |= {"tables/findings": self.by_finding()} if _BY_FINDING in self.results else {}
+        tables |= {"tables/findings": self.by_finding()} if BY_FINDING in self.results else {}
         for name, table in tables.items():
             text = for_reading(table)
             files |= {f"{name}.csv": csv_file(table), f"{name}.md": to_markdown(text), f"{name}.tex": to_latex(text)}

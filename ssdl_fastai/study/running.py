@@ -28,14 +28,15 @@ from ..workflow.model_folder import library_versions
 from ..workflow.recipes import Recipe
 from ..workflow.routes import route_of
 
-# %% ../../nbs/api/study/running.ipynb #facd0534
+# %% ../../nbs/api/study/running.ipynb #29567b53
+_OWN_NAMES = ("runs", "tables", "figures", "results.csv", "curves.csv")
+
+
 def _claim(out: Path) -> None:
     "Mark `out` as a study's, unless it holds something else."
     if (marker := out / "study.json").exists():
         read_versioned_json(marker, STUDY_FORMAT)
-    elif taken := [
-        name for name in ("runs", "tables", "figures", "results.csv", "curves.csv") if (out / name).exists()
-    ]:
+    elif taken := [name for name in _OWN_NAMES if (out / name).exists()]:
         raise InputError(f"{out / taken[0]} exists, and is not a study's. Choose another --out folder.")
     write_atomically(marker, json.dumps({"format": STUDY_FORMAT, "versions": library_versions()}, indent=2) + "\n")
 

@@ -55,6 +55,9 @@ class StudyRun:
     findings: tuple[str, ...] = ()
 
 # %% ../../nbs/api/study/runs.ipynb #43e5a14e
+_NO_TEST = "Every test image, or its patient, is among the labelled ones. Split by patient, and remove copies."
+
+
 class SplitRuns:
     "Makes the runs on one split. A supervised run ignores the pool, so conditions that differ only there share it."
 
@@ -66,7 +69,7 @@ class SplitRuns:
         self.seed, self.positive, self.sizes = seed, positive, used["role"].value_counts()
         self.findings = findings
         self.complaint = dataset.complaint or ("" if "test" in self.sizes else _NO_TEST)
-        self.rows = {True: used, False: used[used["role"] != "unlabelled"]}
+        self.rows = {True: used, False: used[used["role"] != "unlabelled"]}  # by whether the pool is used
         contents = [(role, label, file_digest(file)) for role, file, label, *_ in used.to_numpy().tolist()]
         self.digests = {
             True: data_digest(contents),
@@ -74,14 +77,12 @@ class SplitRuns:
         }
 
     def run(self, recipe: Recipe) -> StudyRun:
+        "Its steps are counted from the whole pool, so that neither the method nor a filter changes them."
         steps = steps_per_epoch(recipe, int(self.sizes.get("labelled", 1)), int(self.sizes.get("unlabelled", 0)))
         recipe, uses_pool = replace(recipe, steps_per_epoch=steps), ALL_METHODS[recipe.method].uses_pool
         described = [__version__, portable_settings(recipe), self.seed, self.positive, self.complaint, *self.findings]
         key = data_digest([*described, self.digests[uses_pool]])
         return StudyRun(key, recipe, self.rows[uses_pool], self.seed, self.positive, self.complaint, self.findings)
-
-
-_NO_TEST = "Every test image, or its patient, is among the labelled ones. Split by patient, and remove copies."
 
 # %% ../../nbs/api/study/runs.ipynb #4e8c1338
 _one_at_a_time = threading.Lock()
