@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from .cues import Cue, border_cue, border_levels, file_cue, source_cue
+from .cues import Cue, border_cue, border_levels, file_cue, is_tinted, source_cue
 from ..data.answers import answer_labels, answer_matrix
 from ..data.descriptors import properties
 
@@ -35,7 +35,7 @@ def border_features(values: np.ndarray) -> np.ndarray:
 def file_features(values: np.ndarray) -> np.ndarray:
     "What can be known of each descriptor's file without seeing the picture."
     width, height, size = np.log(properties(values, "width", "height", "n_bytes").astype(float).clip(1)).T
-    tinted = np.abs(properties(values, "redness", "blueness")).max(1) > 2
+    tinted = is_tinted(values)
     kinds = [_one_hot(codes) for codes in properties(values, "format", "mode").T]
     return _scaled(np.column_stack([width, height, width - height, size, size - width - height, tinted, *kinds]))
 
@@ -56,7 +56,9 @@ def _leave_one_out(features: np.ndarray) -> np.ndarray:
 
 
 def _auc(scores: np.ndarray, members: np.ndarray) -> float:
-    return float((np.sign(np.subtract.outer(scores[members], scores[~members])).mean() + 1) / 2)
+    own, rest = scores[members], scores[~members]
+    gaps = own[:, None] - rest
+    return float((np.sign(gaps).mean() + 1) / 2)
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,11 @@ def on_matched_pairs(truth: np.ndarray, scores: np.ndarray, probe_scores: np.nda
     found = []
     for k in np.unique(truth):
         own, rest, cue, score = truth == k, truth != k, probe_scores[:, k], scores[:, k]
-        is_pair = np.abs(np.subtract.outer(cue[own], cue[rest])) <= _CALIPER * cue.std()
+        apart, gaps = (values[own][:, None] - values[rest] for values in (cue, score))
+        is_pair = np.abs(apart) <= _CALIPER * cue.std()
         sizes = [pairs.sum() ** 2 / np.square(pairs).sum().clip(1) for pairs in (is_pair.sum(1), is_pair.sum(0))]
         if min(sizes) < _FEWEST_MATCHED:
             return None
-        gaps = np.subtract.outer(score[own], score[rest])
         auc = float(np.sign(gaps[is_pair]).mean() + 1) / 2
         error = np.sqrt(score[own].var() / sizes[0] + score[rest].var() / sizes[1])
         found.append((auc, *auc_interval(auc, *sizes), gaps[is_pair].mean(), error, gaps.mean()))
@@ -83,9 +83,8 @@ class Shortcut:
     @property
     def grade(self) -> Grade:
         model_auc = self.model_auc or 0.5
-        share = (self.probe_auc - 0.5) / (
-            (model_auc if model_auc > self.probe_auc else max(model_auc, _STAND_IN_AUC)) - 0.5
-        )
+        measure = model_auc if model_auc > self.probe_auc else max(model_auc, _STAND_IN_AUC)
+        share = (self.probe_auc - 0.5) / (measure - 0.5)
         if self.leans or (share >= 0.75 and self.leans is None):
             return "grave"
         return "slight" if share < 0.5 else "moderate"
