@@ -7,6 +7,7 @@ __all__ = ['ReportData', 'HeldOut', 'FilterScores', 'ExplainedCase']
 
 # %% ../nbs/api/report_data.ipynb #b1863166
 from .ood.filter import FilterScores
-from .report.data import ExplainedCase, HeldOut, ReportData
+from .report.data import ExplainedCase, ReportData
+from .report.held_out import HeldOut
 
 _all_ = ["ReportData", "HeldOut", "FilterScores", "ExplainedCase"]

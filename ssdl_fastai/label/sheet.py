@@ -33,6 +33,14 @@ def _decoded(content: bytes) -> tuple[str, bytes, str]:
             return content.decode(encoding), b"", encoding
     return content.decode("latin-1"), b"", "latin-1"
 
+
+def _encoded(text: str, mark: bytes, encoding: str) -> bytes:
+    "The reverse, or UTF-8 if the `encoding` cannot hold the text."
+    try:
+        return mark + text.encode(encoding)
+    except UnicodeEncodeError:
+        return text.encode("utf-8-sig")
+
 # %% ../../nbs/api/label/sheet.ipynb #0f7e5a41
 @dataclass(slots=True, eq=False)
 class Row:
@@ -123,13 +131,10 @@ class EditedSheet:
         return any(cell.strip() for place, cell in enumerate(row.cells) if place not in places)
 
     def content(self) -> bytes:
-        "The file, in its own encoding, or in UTF-8 if that cannot hold it."
+        "The file as it now stands."
         rows = [*self.titles, self.header, *self.rows]
         for row in rows:
             if row.text is None:
                 row.text = _line(row.cells, self.separator)
         text = self.newline.join([row.text or "" for row in rows]) + self.newline
-        try:
-            return self.mark + text.encode(self.encoding)
-        except UnicodeEncodeError:
-            return text.encode("utf-8-sig")
+        return _encoded(text, self.mark, self.encoding)

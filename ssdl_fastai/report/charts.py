@@ -78,7 +78,7 @@ def calibration_chart(truth: np.ndarray, probabilities: np.ndarray) -> Chart:
     chart.add("this model", "dots", table["confidence"], table["accuracy"])
     return chart
 
-# %% ../../nbs/api/report/charts.ipynb #9b331de5
+# %% ../../nbs/api/report/charts.ipynb #9d8124c2
 def epoch_chart(table: pd.DataFrame, y_label: str) -> Chart:
     "A line for each column, whose rows are epochs."
     values = table.to_numpy(float)
@@ -93,7 +93,8 @@ def epoch_chart(table: pd.DataFrame, y_label: str) -> Chart:
 def filter_chart(scores: np.ndarray, threshold: float) -> Chart:
     "Kept and dropped scores on a logarithmic axis, with the threshold."
     shown, edges = score_bins(scores, threshold)
-    kept, total = np.histogram(shown[scores <= threshold], edges)[0], np.histogram(shown, edges)[0]
+    low = shown[scores <= threshold]
+    kept, total = np.histogram(low, edges)[0], np.histogram(shown, edges)[0]
     (y_ticks, top), places = _ticks_up_to(int(total.max()), integer=True), np.linspace(0, 1, len(edges))
 
     def place(score: float) -> float:

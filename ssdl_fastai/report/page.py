@@ -30,9 +30,11 @@ from ..ood.plots import dropped_examples
 from ..pixels.images import UnreadableImage, read_image
 from ..pixels.loading import read_each
 from .charts import calibration_chart, epoch_chart, filter_chart, roc_chart
-from .data import HeldOut, ReportData
+from .data import ReportData
+from .held_out import HeldOut
 from .shortcuts import SEES, shortcut_statements
 from .statements import as_percent, shortened
+from .tables import predictive_values_of
 from .verdict import finding_answers, verdict
 
 # %% ../../nbs/api/report/page.ipynb #fac4264a
@@ -62,10 +64,17 @@ def _short_names(files: Iterable[PathLike]) -> dict[PathLike, str]:
     return {file: shortened("/".join(path[shared:]), 70) for file, path in parts.items()}
 
 # %% ../../nbs/api/report/page.ipynb #bca7e6bb
+def _sought(data: ReportData) -> list[int]:
+    "The classes that someone is looking for: a finding, of two classes the rarer, and otherwise all."
+    if len(data.classes) != 2:
+        return list(range(len(data.classes)))
+    return [1 if data.finding else int(data.labelled[1] <= data.labelled[0])]
+
+
 def _roc_curves(data: ReportData, test: HeldOut, shown: Sequence[int]) -> list[Any]:
     if len(data.classes) > 2:
         return [(data.classes[k], "line", test.truth == k, test.probabilities[:, k]) for k in shown]
-    (rare,) = data.sought
+    (rare,) = _sought(data)
     models = [(data.classes[rare], "line", test.probabilities), ("labelled-only model", "dashed", test.labelled_only)]
     return [(name, kind, test.truth == rare, scores[:, rare]) for name, kind, scores in models if scores is not None]
 
@@ -73,7 +82,9 @@ def _roc_curves(data: ReportData, test: HeldOut, shown: Sequence[int]) -> list[A
 def _test_section(data: ReportData, test: HeldOut) -> dict[str, Any]:
     counts = confusion_counts(test.truth, test.probabilities, test.labels)
     sizes, tested = counts.sum(1), np.unique(test.truth)
-    shown = np.sort(tested[np.argsort(counts.diagonal()[tested] / sizes[tested], kind="stable")[:_MAX_CLASSES]])
+    recalls = counts.diagonal()[tested] / sizes[tested]
+    weakest = tested[recalls.argsort(kind="stable")[:_MAX_CLASSES]]
+    shown = np.sort(weakest)
     metrics = data.metrics
     if test.labelled_only is not None and data.pool_used:
         metrics = metrics.assign(baseline=metrics_with_intervals(test.truth, test.labelled_only, data.classes)["value"])
@@ -97,22 +108,24 @@ _PREVALENCES, _SENSITIVITIES = (0.01, 0.1, 0.5), (0.99, 0.95, 0.9, 0.8, 0.7)
 
 
 def _predictive_rows(data: ReportData) -> list[Any]:
-    shares = _PREVALENCES if len(data.sought) == 1 else _PREVALENCES[1:2]
-    stated = list(data.prevalence.items()) or [(number, share) for number in data.sought for share in shares]
-    rows = [(number, share, data.predictive_values(number, share)) for number, share in stated[:_MAX_CLASSES]]
+    shares = _PREVALENCES if len(_sought(data)) == 1 else _PREVALENCES[1:2]
+    stated = list(data.prevalence.items()) or [(number, share) for number in _sought(data) for share in shares]
+    rows = [
+        (number, share, predictive_values_of(data.scored, number, share)) for number, share in stated[:_MAX_CLASSES]
+    ]
     return [row for row in rows if row[2]]
 
 
 def _promise_rows(data: ReportData) -> list[Any]:
     rows = []
-    for number in data.sought[:_MAX_CLASSES] if data.points else ():
+    for number in _sought(data)[:_MAX_CLASSES] if data.points else ():
         if not (points := data.points[number]):
             continue
         counts = {max(1, sum(point.sensitivity[0] >= share - 1e-9 for point in points)) for share in _SENSITIVITIES}
-        rows += [(number, points[count - 1]) for count in sorted(counts)[: 1 if len(data.sought) > 1 else None]]
+        rows += [(number, points[count - 1]) for count in sorted(counts)[: 1 if len(_sought(data)) > 1 else None]]
     return rows
 
-
+# %% ../../nbs/api/report/page.ipynb #304ade21
 def _group_rows(data: ReportData, shown: list[str]) -> list[Any]:
     clear = {(f"{one.column}={one.group}", one.metric) for one in data.differences if one.is_clear}
     rows = []

@@ -13,7 +13,8 @@ from ..core.messages import counted
 from ..head.folds import held_out_probabilities
 from ..head.metrics import paired_gain
 from ..head.sites import site_shift
-from .data import HeldOut, ReportData
+from .data import ReportData
+from .held_out import HeldOut
 from .statements import Statement, Tone, as_percent, shortened
 
 # %% ../../nbs/api/report/transfer.ipynb #abdffbdc
@@ -24,9 +25,8 @@ def _distance(data: ReportData, test: HeldOut) -> Statement | None:
     if test.distances is None or not (median := float(np.median(test.distances))):
         return None
     if data.usual_distance:
-        text = (
-            f"These images lie {median / data.usual_distance:.1f} times as far out as the model's own, at the median."
-        )
+        ratio = median / data.usual_distance
+        text = f"These images lie {ratio:.1f} times as far out as the model's own, at the median."
     else:
         text = f"The typical image lies at {median:.0%} of the distance at which the model gives no label."
     text += f" The model finds {test.unfamiliar:,} of {len(test.truth):,} unfamiliar."
@@ -70,7 +70,7 @@ def _what_suffered(data: ReportData, test: HeldOut) -> Statement | None:
     tone: Tone = "caution" if has_fallen or is_off else "unknown" if is_open else "good"
     return Statement("Ranking and threshold", tone, ranking + threshold)
 
-
+# %% ../../nbs/api/report/transfer.ipynb #a2e5fa6c
 def _promise(data: ReportData, test: HeldOut) -> Statement | None:
     for number, point in data.chosen.items():
         name, promised = shortened(data.classes[number]), point.sensitivity[0]

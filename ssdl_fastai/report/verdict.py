@@ -39,9 +39,8 @@ def _beats_guessing(data: ReportData) -> bool:
 def _how_good(data: ReportData) -> Statement:
     if data.estimate and not data.scored:
         overall = data.estimated.iloc[0]
-        text = (
-            f"Cross-validation by patient on the {counted(overall['images'], 'labelled image')} estimates a balanced "
-        )
+        images = counted(overall["images"], "labelled image")
+        text = f"Cross-validation by patient on the {images} estimates a balanced "
         text += f"accuracy of {as_percent(overall['value'])}, where guessing gives {1 / len(data.classes):.0%}."
         return Statement("How good", "unknown", text)
     if not (tested := _tested_classes(data)):
