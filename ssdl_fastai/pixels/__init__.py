@@ -5,7 +5,13 @@
 # %% auto #0
 __all__ = ['to_pixels']
 
-# %% ../../nbs/api/pixels/index.ipynb #bc546efa
-from .resizing import to_pixels
+# %% ../../nbs/api/pixels/index.ipynb #55e2fbee
+def __getattr__(name: str) -> object:
+    if name != "to_pixels":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ssdl_fastai.pixels.resizing import to_pixels
+
+    return to_pixels
+
 
 _all_ = ["to_pixels"]

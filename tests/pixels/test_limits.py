@@ -115,9 +115,9 @@ def test_a_bomb_with_no_extension_is_found_rather_than_lost(tmp_path):
     assert find_images(tmp_path) == [tmp_path / "IM1"]
 
 
-def test_pydicom_is_imported_only_for_dicom(tmp_path, python):
+def test_listing_and_reading_pictures_imports_neither_pydicom_nor_torch(tmp_path, python):
     Image.fromarray(np.zeros((8, 8), np.uint8)).save(tmp_path / "a.png")
     code = "import sys; from ssdl_fastai.pixels.images import *; from ssdl_fastai.data.folders import *; "
-    code += "file = find_images(sys.argv[1])[0]; "
-    code += "read_image(file); tagged_patient(file); print('pydicom' in sys.modules)"
-    assert python(code, tmp_path).strip() == "False"
+    code += "import ssdl_fastai.data.tables; file = find_images(sys.argv[1])[0]; "
+    code += "read_image(file); tagged_patient(file); print(*sys.modules)"
+    assert not {"pydicom", "torch"} & set(python(code, tmp_path).split())
