@@ -163,6 +163,8 @@ class FileFinder:
             places = [os.path.split(os.path.abspath(os.path.join(root, tidy))) for root in roots]
             if places := [place for place in places if os.path.isdir(place[0])]:
                 return [file for place in places for file in self._in_folder(*place)]
+        if not roots and _FROM_THE_PATIENT_ON.search(tidy) and (found := self.exact(tidy.partition("/")[2])):
+            return found
         return self._tree.search(key) if (key := _key(tidy)) else ()
 
     def __call__(self, name: str) -> Sequence[str]:

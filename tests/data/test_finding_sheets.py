@@ -10,10 +10,11 @@ from PIL import Image
 
 from ssdl_fastai.core.messages import InputError
 from ssdl_fastai.core.text_tables import write_csv
-from ssdl_fastai.data import dataset, patients
-from ssdl_fastai.data.dataset import LABELLED_PATIENT, TEST_PATIENT, load_dataset, pool_files
+from ssdl_fastai.data import dataset, file_names, patients
+from ssdl_fastai.data.dataset import LABELLED_PATIENT, TEST_PATIENT, load_dataset
 from ssdl_fastai.data.earlier_labels import adding_to
 from ssdl_fastai.data.options import USUAL, sheet_options
+from ssdl_fastai.data.sets import pool_files
 from ssdl_fastai.data.tables import column_values, label_table, read_labels
 from ssdl_fastai.pixels.phantoms import draw_phantom
 
@@ -159,6 +160,13 @@ def test_only_the_folders_above_a_patients_may_differ(folder):
     Path("sheet.csv").write_text("".join(["Path,label\n", *rows, "valid/cat/1.jpg,a\n"]))
     table = read_labels("sheet.csv", images=[folder, "train"], skip_missing=True)
     assert table["patient"].tolist() == ["patient00001", "patient00002"]
+
+
+def test_chexperts_own_layout_needs_no_walk_of_its_folders(monkeypatch):
+    touch(name := "CheXpert/train/patient00001/study1/view1.jpg")
+    Path("CheXpert/train.csv").write_text(f"Path,label\n{name},a\n")
+    monkeypatch.setattr(file_names, "walk_files", lambda *_, **__: pytest.fail("The folders were walked"))
+    assert read_labels("CheXpert/train.csv")["file"].tolist() == [Path(name).absolute()]
 
 
 def test_an_id_in_a_files_name_is_pointed_out(capsys):
