@@ -43,7 +43,7 @@ def mirror(phantoms):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         catalogue = pd.DataFrame(
             {
                 "url": [f"http://127.0.0.1:{server.server_port}{path}" for path in files],

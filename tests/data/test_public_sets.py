@@ -157,7 +157,8 @@ def test_the_manuals_command_trains_on_the_right_labels(name, ssdl, tiny, tmp_pa
     monkeypatch.chdir(tmp_path)
     layout, n_unlabelled = LAYOUTS[name]
     expected = layout()
-    settings = [word for key, value in (tiny | {"filter": "none"}).items() for word in ("--set", f"{key}={value}")]
+    recipe = tiny | {"backbone": "test_resnet", "size": 32, "filter": "none"}  # timm's smallest: the sheet is on trial
+    settings = [word for key, value in recipe.items() for word in ("--set", f"{key}={value}")]
     done = ssdl(*shlex.split(COMMANDS[name]), *settings)
     assert done.status == 0, done.err
     used = pd.read_csv("run/used-images.csv", dtype=str)

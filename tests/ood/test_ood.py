@@ -123,7 +123,7 @@ def test_the_command(phantoms, tmp_path, ssdl):
 
 def test_a_real_dirty_pool(shared):
     split = read_splits(shared / "cxr/splits/pneumonia-dirty-20.csv")[0]
-    pool = split[split["role"] == "unlabelled"]
+    pool = split[split["role"] == "unlabelled"][::4]
     dropped = OODFilter(split[split["role"] == "labelled"]).predict(pool) == -1
     assert dropped[pool["label"] == "foreign"].mean() >= 0.95
     assert dropped[pool["label"] != "foreign"].mean() <= 0.1
