@@ -46,7 +46,10 @@ def _fill(pictures: np.ndarray) -> np.ndarray:
     fill, half = np.zeros(pictures.shape, bool), pictures.shape[-1] // 2
     for corner in (np.s_[:, rows, ::step] for rows in (np.s_[:half], np.s_[: half - 1 : -1]) for step in (1, -1)):
         part = pictures[corner]
-        fill[corner] |= np.logical_and.accumulate(np.abs(part - part[:, :1, :1]) <= 3, axis=2)
+        from_corner: np.ndarray = part - part[:, :1, :1]
+        is_like_corner = np.abs(from_corner) <= 3
+        runs_in = np.logical_and.accumulate(is_like_corner, axis=2)
+        fill[corner] |= runs_in
     return fill
 
 

@@ -56,7 +56,9 @@ def _join_altered(values: np.ndarray, rows: np.ndarray, partners: np.ndarray, gr
             matches = index.matches(find_landmarks(pictures(values), chunk), groups.roots())
             _join_proposed(values, propose(*matches), groups)
         after = groups.roots()
-        asking = rows[np.isin(after[rows], after[after != before])]
+        own_groups, grown = after[rows], after[after != before]
+        has_grown = np.isin(own_groups, grown)
+        asking = rows[has_grown]
 
 # %% ../../nbs/api/data/duplicates.ipynb #a664d4a8
 def _has_detail(values: np.ndarray) -> np.ndarray:
@@ -75,6 +77,8 @@ def copy_groups(
         join_resaved(values, groups)
         roots, usable = groups.roots(), np.flatnonzero(_has_detail(values))
         rows = usable[np.unique(roots[usable], return_index=True)[1]]
-        if len(partners := rows if focus is None else rows[np.isin(roots[rows], roots[focus])]):
+        own_groups, focus_groups = roots[rows], roots if focus is None else roots[focus]
+        is_partner = np.isin(own_groups, focus_groups)
+        if len(partners := rows[is_partner]):
             _join_altered(values, rows, partners, groups)
     return groups.roots()

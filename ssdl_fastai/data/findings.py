@@ -134,14 +134,16 @@ def read_answers(sheet: Sheet, findings: Sequence[str], label_place: int | None)
     is_named, places = np.isin(said, [PRESENT, ABSENT, UNKNOWN]).any(0), _own_places(sheet, findings, label_place)
     own = {column: place for column, place in enumerate(places) if place is not None}
     for column, place in own.items():
-        codes = _own_column(sheet, place)
-        said[:, column] = np.where((codes == _BLANK) & is_named[column], said[:, column], codes)
+        codes, joined = _own_column(sheet, place), said[:, column]
+        keeps_joined = (codes == _BLANK) & is_named[column]
+        said[:, column] = np.where(keeps_joined, joined, codes)
         is_named[column] = True
     if own:
         said[:, ~is_named] = UNKNOWN
-    if (is_blank := said[:, list(own)] == _BLANK).any():
+    in_own_columns = said[:, list(own)]
+    if (is_blank := in_own_columns == _BLANK).any():
         is_absent = is_blank & _unmentioned(sheet, list(own.values()))[:, None]
-        said[:, list(own)] = np.where(is_absent, ABSENT, said[:, list(own)])
+        said[:, list(own)] = np.where(is_absent, ABSENT, in_own_columns)
         if is_absent.any():
             notify(f"{sheet.name}: taking {is_absent.sum():,} blank(s) beside other answers as absent: not mentioned.")
         elif n_open := (is_blank & np.isin(said, [PRESENT, ABSENT]).any(1, keepdims=True)).sum():

@@ -58,11 +58,12 @@ def _search_leaf(rows: np.ndarray, codes: np.ndarray, details: np.ndarray, value
         first = np.flatnonzero(likeness.max(1) > 0.945)
         second = likeness[first].argmax(1)
         same = np.einsum("ij,ij->i", exact[first], exact[second]) > _AGREEMENT - 0.003  # allows for the rounding
-        same[same] = are_resaved(values[rows[first[same]]], values[rows[second[same]]])
-        if not same.any():
-            return
         likeness[first, second] = likeness[second, first] = 0
-        groups.join(rows[first[same]], rows[second[same]])
+        first, second = first[same], second[same]
+        own, theirs = rows[first], rows[second]
+        if not (same := are_resaved(values[own], values[theirs])).any():
+            return
+        groups.join(own[same], theirs[same])
 
 
 def join_resaved(values: np.ndarray, groups: Groups) -> None:
