@@ -22,7 +22,7 @@ from fastai.torch_core import get_model, maybe_gather, to_device
 from torch import Tensor
 from torch import distributed as dist
 
-from .semi_supervised import PoolCallback
+from .pool import PoolCallback
 from ..core.hardware import is_main_process, process_count, process_rank
 from ..core.messages import notify
 from ..core.writing import write_atomically

@@ -15,7 +15,7 @@ from test_mixmatch import blobs, image_loaders, pytestmark, small_learner  # noq
 from torch import nn
 
 from ssdl_fastai.all import FixMatch, FreeMatch, GradCAM, InputError, MixMatch, PBCLoss, SoftMatch
-from ssdl_fastai.callback import guard
+from ssdl_fastai.callback import survey
 from ssdl_fastai.callback.export import export_plain
 from ssdl_fastai.core.hardware import seeded
 
@@ -139,7 +139,7 @@ def test_blends_stand_in_for_a_class_that_a_pool_of_images_lacks():
 
 
 def test_guesses_outlast_a_fit_and_a_large_pool_is_read_only_as_far_as_it_is_used(monkeypatch):
-    monkeypatch.setattr(guard, "_MOST_ROWS", 20)
+    monkeypatch.setattr(survey, "_MOST_ROWS", 20)
     dls, pool, truth = blobs(n_pool=5000)
     with seeded(0):
         learn = small_learner(dls, callback := MixMatch(pool, steps=3))
