@@ -69,10 +69,11 @@ _NO_FINDING = "no finding"
 
 
 def _code(cell: str) -> int:
+    key = spelling_key(cell)
     with suppress(ValueError):
-        if (number := float(cell.replace("−", "-").replace(",", "."))) in (PRESENT, ABSENT, UNKNOWN):
+        if (number := float(key.replace("−", "-").replace(",", "."))) in (PRESENT, ABSENT, UNKNOWN):
             return int(number)
-    return _CODES.get(spelling_key(cell), UNKNOWN if is_no_label(cell) else _INVALID)
+    return _CODES.get(key, UNKNOWN if is_no_label(cell) else _INVALID)
 
 
 def _coded(sheet: Sheet, place: int) -> np.ndarray:
@@ -81,14 +82,16 @@ def _coded(sheet: Sheet, place: int) -> np.ndarray:
     return np.array([ABSENT if cell == "-" and has_plus else _code(cell) for cell in cells], np.int8)[codes]
 
 
-def answer_columns(sheet: Sheet) -> dict[int, np.ndarray]:
-    "The columns that hold answers and nothing else, by their places."
+def answer_columns(sheet: Sheet, strays: float = 0) -> dict[int, np.ndarray]:
+    "The columns that hold answers, by their places. At most the share `strays` of their filled cells is anything else."
+
+    def fits(codes: np.ndarray) -> bool:
+        return np.count_nonzero(codes == _INVALID) <= strays * np.count_nonzero(codes != _BLANK)
+
     start = sheet.taken(range(min(len(sheet.rows), 100)))
-    likely = [
-        place for place, title in enumerate(sheet.titles[:1000]) if title and _INVALID not in _coded(start, place)
-    ]
+    likely = [place for place, title in enumerate(sheet.titles[:1000]) if title and fits(_coded(start, place))]
     coded = {place: _coded(sheet, place) for place in likely}
-    return {place: codes for place, codes in coded.items() if _INVALID not in codes and (codes != _BLANK).any()}
+    return {place: codes for place, codes in coded.items() if fits(codes) and (codes != _BLANK).any()}
 
 
 def _own_column(sheet: Sheet, place: int) -> np.ndarray:
@@ -98,18 +101,21 @@ def _own_column(sheet: Sheet, place: int) -> np.ndarray:
         raise InputError(f"The column {sheet.titles[place]!r} of {sheet.name} must hold 1, 0, -1 or nothing:{rows}")
     return codes
 
-
+# %% ../../nbs/api/data/findings.ipynb #60d1fc4b
 def _unmentioned(sheet: Sheet, own: Sequence[int]) -> np.ndarray:
     "The rows in which a blank means absent."
     if {MADE_IN, ADDS_TO} & {*sheet.headings}:
         return np.zeros(len(sheet.rows), bool)
+    coded = answer_columns(sheet, strays=0.05)
+    if _NO_FINDING in sheet.headings and (place := sheet.headings.index(_NO_FINDING)) not in coded:
+        coded[place] = _coded(sheet, place)
     columns = [  # one that is never blank, such as the sex, does not show that anyone looked at an image
         codes
-        for place, codes in answer_columns(sheet).items()
+        for place, codes in coded.items()
         if place in own or sheet.headings[place] == _NO_FINDING or _BLANK in codes
     ]
     said = np.array(columns, np.int8).reshape(-1, len(sheet.rows))
-    return (said != _BLANK).any(0) & (_NO_FINDING in sheet.headings or ABSENT not in said)
+    return (said <= PRESENT).any(0) & (_NO_FINDING in sheet.headings or ABSENT not in said)
 
 # %% ../../nbs/api/data/findings.ipynb #74ea986a
 class SheetAnswers(NamedTuple):
