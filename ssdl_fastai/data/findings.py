@@ -86,7 +86,7 @@ def answer_columns(sheet: Sheet, strays: float = 0) -> dict[int, np.ndarray]:
     "The columns that hold answers, by their places. At most the share `strays` of their filled cells is anything else."
 
     def fits(codes: np.ndarray) -> bool:
-        return np.count_nonzero(codes == _INVALID) <= strays * np.count_nonzero(codes != _BLANK)
+        return bool(np.count_nonzero(codes == _INVALID) <= strays * np.count_nonzero(codes != _BLANK))
 
     start = sheet.taken(range(min(len(sheet.rows), 100)))
     likely = [place for place, title in enumerate(sheet.titles[:1000]) if title and fits(_coded(start, place))]
