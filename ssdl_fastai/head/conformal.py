@@ -21,7 +21,9 @@ _MAX_POINTS, _STEPS_PER_LOGIT = 200, 100
 
 def _points(scores: np.ndarray, is_member: np.ndarray, ids: np.ndarray) -> list[OperatingPoint]:
     members = np.random.default_rng(0).permutation(np.flatnonzero(is_member))
-    ordered = np.sort(scores[members[np.unique(ids[members], return_index=True)[1]]])
+    patients, own_scores = ids[members], scores[members]
+    one_each = own_scores[np.unique(patients, return_index=True)[1]]
+    ordered = np.sort(one_each)
     n, points = len(ordered), []
     for k in np.unique(np.geomspace(1, n, _MAX_POINTS).round().astype(int)) if n > _MAX_POINTS else range(1, n + 1):
         threshold = float(np.floor(ordered[k - 1] * _STEPS_PER_LOGIT) / _STEPS_PER_LOGIT)

@@ -107,7 +107,8 @@ class DecisionRule:
         reported = with_prior(probabilities, assumed, prior)
         votes = reported.copy()
         for number, point in question.own(self.chosen).items():
-            votes[:, number] = np.where(log_odds(probabilities)[:, number] >= point.threshold, 2, -1)
+            is_called = log_odds(probabilities)[:, number] >= point.threshold
+            votes[:, number] = np.where(is_called, 2, -1)
         return reported, votes.argmax(1)
 
     def __call__(self, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

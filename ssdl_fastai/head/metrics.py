@@ -157,8 +157,9 @@ def predictive_values(
 ) -> tuple[Interval, Interval]:
     "The positive and the negative predictive value. One of an answer that was never given is NaN."
     ids = patient_numbers(patients, len(is_member))
-    found = np.array(share_with_interval(is_called[is_member], ids[is_member]))
-    cleared = np.array(share_with_interval(~is_called[~is_member], ids[~is_member]))
+    sensitivity = share_with_interval(is_called[is_member], ids[is_member])
+    specificity = share_with_interval(~is_called[~is_member], ids[~is_member])
+    found, cleared = np.array(sensitivity), np.array(specificity)
     with np.errstate(invalid="ignore"):
         positive = prevalence * found / (prevalence * found + (1 - prevalence) * (1 - cleared))
         negative = (1 - prevalence) * cleared / ((1 - prevalence) * cleared + prevalence * (1 - found))

@@ -59,12 +59,18 @@ def questions_of(outputs: Sequence[str], multi_label: bool) -> list[Question]:
 # %% ../../nbs/api/head/questions.ipynb #6e82131c
 def joined(probabilities: Sequence[np.ndarray], multi_label: bool) -> np.ndarray:
     "The inverse of `Question.probabilities`."
-    return np.stack([own[..., 1] for own in probabilities], -1) if multi_label else probabilities[0]
+    if not multi_label:
+        return probabilities[0]
+    present: list[np.ndarray] = [own[..., 1] for own in probabilities]
+    return np.stack(present, -1)
 
 
 def joined_logits(logits: Sequence[np.ndarray], multi_label: bool) -> np.ndarray:
-    "The inverse of `Question.logits`. It joins heads' weights too."
-    return np.stack([own[..., 1] - own[..., 0] for own in logits], -1) if multi_label else logits[0]
+    "The inverse of `Question.logits`."
+    if not multi_label:
+        return logits[0]
+    margins: list[np.ndarray] = [own[..., 1] - own[..., 0] for own in logits]
+    return np.stack(margins, -1)
 
 
 def as_probabilities(logits: Tensor, multi_label: bool) -> Tensor:

@@ -56,7 +56,8 @@ def priority_sample(needs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarra
     priorities = needs / (1 - np.random.default_rng(0).random(len(needs)))
     order = np.argsort(-priorities, kind="stable")
     rows = np.sort(order[: min(size, np.count_nonzero(needs))])
-    return rows, np.maximum(needs[rows], priorities[order[size]] if len(order) > size else 0)
+    kept, first_dropped = needs[rows], float(priorities[order[size]]) if len(order) > size else 0.0
+    return rows, np.maximum(kept, first_dropped)
 
 # %% ../../nbs/api/head/ranking.ipynb #c04ed041
 _CANDIDATES, _LIKE_SKIPPED, _FAR_AT_ONCE, _FAR_IN_ALL = 1500, 0.2, 3, 10

@@ -19,8 +19,9 @@ from torch import nn
 from ..core.messages import InputError, counted, notify, warn
 from ..core.text_tables import any_names, write_csv
 from ..core.writing import PathLike
-from ..data.dataset import Dataset, PoolSource, load_dataset, pool_parts
+from ..data.dataset import Dataset, load_dataset
 from ..data.options import Folders, Names, Where, sheet_options
+from ..data.sets import PoolSource, pool_parts
 from ..data.tables import LabelSource
 from ..head.decisions import Shares, by_number, full_prior
 from ..head.questions import class_counts

@@ -18,10 +18,11 @@ from ..audit.findings import Audit
 from ..core.canvas import as_png
 from ..core.outputs import Outputs
 from ..core.text_tables import any_names
-from ..data.dataset import Dataset, PoolSource, inspect_dataset, load_dataset, pool_files, pool_parts
+from ..data.dataset import Dataset, inspect_dataset, load_dataset
 from ..data.folders import require_images
 from ..data.grids import is_sheet
 from ..data.options import Folders, Names, Where, sheet_options
+from ..data.sets import PoolSource, pool_files, pool_parts
 from ..data.tables import LabelSource
 from ..encoder.embeddings import Embedder, frozen_encoder
 from ..head.guesses import PoolSpace, pool_space

@@ -21,8 +21,9 @@ from ..core.messages import notify, require
 from ..core.presets import ALL_METHODS
 from ..core.text_tables import any_names, write_csv
 from ..core.writing import PathLike, write_atomically
-from ..data.dataset import Dataset, PoolSource, load_dataset, pool_parts
+from ..data.dataset import Dataset, load_dataset
 from ..data.options import Folders, Names, Where, sheet_options
+from ..data.sets import PoolSource, pool_parts
 from ..data.tables import LabelSource
 from ..head.questions import class_counts
 from ..report.data import HeldOut, ReportData
