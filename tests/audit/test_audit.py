@@ -162,7 +162,7 @@ def test_a_faulty_sheet_is_a_finding(sets, rows):
 
 
 def test_a_test_set_that_is_the_labelled_set_cannot_be_scored(sets):
-    assert found(audit(sets.labelled, test=sets.labelled), "test_size", "error")
+    assert found(audit(sets.labelled, test=sets.labelled, filter="none"), "test_size", "error")
 
 
 def test_ids_that_only_their_zeros_keep_apart_are_pointed_out(sets):

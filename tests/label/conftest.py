@@ -16,6 +16,12 @@ def no_waiting(monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def tiny(tiny):
+    """These tests are about which files go where, so the smallest network serves."""
+    return tiny | {"backbone": "test_resnet", "epochs": 1}
+
+
+@pytest.fixture(scope="session")
 def archive(tmp_path_factory):
     """Twenty patients with two images each, like `p07_a.png`. Those with an odd number are sick."""
     folder = tmp_path_factory.mktemp("archive")

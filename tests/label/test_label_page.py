@@ -63,9 +63,10 @@ class Reader:
         return name
 
     def greys(self):
-        script = "canvas => [...canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height).data]"
+        """The top row of the picture."""
+        script = "canvas => canvas.getContext('2d').getImageData(0, 0, canvas.width, 1).data.join()"
         self.look()
-        return np.array(self["picture canvas"].evaluate(script)[::4])
+        return np.array(self["picture canvas"].evaluate(script).split(",")[::4], int)
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def labels(sheet):
 
 def test_from_a_folder_to_a_model_through_a_kill(tab, images, tmp_path, ssdl):
     def start(*options):
-        recipe = shlex.split("--backbone resnet18 --weights none --set size=32 --set filter=none")
+        recipe = shlex.split("--backbone test_resnet --weights none --set size=32 --set filter=none")
         code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # a background job ignores it
         command = [sys.executable, "-c", f"{code}; from ssdl_fastai.cli import program; program()", "label", "images"]
         command += ["--csv", "labels.csv", "--no-browser", *recipe, *options]
@@ -216,12 +217,12 @@ def test_window_level_and_zoom_on_deep_dicom(tab, sit, tmp_path):
     assert len(reader.greys()) == 2048
     reader.press("+", "r")
     expect(reader["picture canvas"]).to_have_attribute("width", "4096")
-    plain = reader.greys()[:4096]
+    plain = reader.greys()
     assert np.abs(plain - np.interp(ramp, [1536, 2560], [0, 255])).max() <= 2
     reader.press(*["Shift+ArrowRight"] * 9)
-    assert len(set(reader.greys()[:4096][plain == 255])) > 50  # what eight bits had clipped
+    assert len(set(reader.greys()[plain == 255])) > 50  # what eight bits had clipped
     reader.press(*["Shift+ArrowLeft"] * 26)
-    assert len(set(reader.greys()[:4096][abs(plain - 128) < 16])) > 100  # shades between those of eight bits
+    assert len(set(reader.greys()[abs(plain - 128) < 16])) > 100  # shades between those of eight bits
     reader.press("r", "i", "+", "+", "+")
-    assert np.abs(255 - reader.greys()[:4096] - plain).max() <= 1
+    assert np.abs(255 - reader.greys() - plain).max() <= 1
     assert reader["picture"].bounding_box()["width"] > 1.9 * reader["stage"].bounding_box()["width"]

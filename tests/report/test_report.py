@@ -136,9 +136,9 @@ def test_thumbnails_carry_no_metadata(tmp_path):
     assert len(pictures) == 18 and b"Confidential" not in b"".join(pictures) + page.encode()
 
 
-@pytest.mark.parametrize("n_classes", [10, 200])
-def test_a_large_run_makes_a_small_page(phantoms, n_classes):
-    data = made_up(phantoms.pool, [f"{number} {'long' * 500}" for number in range(n_classes)], n=20_000)
+@pytest.mark.parametrize(("n_classes", "n_images"), [(10, 20_000), (200, 1000)])
+def test_a_large_run_makes_a_small_page(phantoms, n_classes, n_images):
+    data = made_up(phantoms.pool, [f"{number} {'long' * 500}" for number in range(n_classes)], n=n_images)
     files = [f"{'deep/' * 50}{number}.png" for number in range(20_000)]
     data.findings, data.unreadable = [finding("duplicates", message="word " * 5000, files=files)] * 500, files
     page = render_report(data)

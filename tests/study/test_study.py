@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import time
 
 import pandas as pd
 import pytest
@@ -17,10 +16,11 @@ methods = ["supervised", "mixmatch-pbc"]
 filters = ["none", "true-share"]
 
 [settings]
-backbone = "resnet18"
+backbone = "test_resnet"
 weights = "none"
-size = 64
-epochs = 8
+size = 32
+epochs = 2
+steps_per_epoch = 3
 
 [[task]]
 name = "=a|b $x"
@@ -60,13 +60,6 @@ def records(out):
     return {file.name: file.read_bytes() for file in out.glob("runs/*.json")}
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def edited(tmp_path, *changes):
     text = STUDY
     for old, new in changes:
@@ -79,7 +72,7 @@ def edited(tmp_path, *changes):
 def test_the_results_and_what_follows_from_them(data, serial):
     results, out = serial.results, data / "serial"
     assert len(results) == 18 and len(records(out)) == N_RUNS
-    assert set(results["status"]) == {"ok"} and set(results["steps"]) == {80}
+    assert set(results["status"]) == {"ok"} and set(results["steps"]) == {6}
     assert ((results["tp"] + results["tn"]) / 12 == results["accuracy"]).all()
     assert (results["optimistic_best_epoch_accuracy"] >= results["accuracy"]).all()
     assert set(results.query("filter == 'true-share' and contamination == 0.5")["pool_used"]) == {10}
@@ -94,14 +87,25 @@ def test_the_results_and_what_follows_from_them(data, serial):
     pd.testing.assert_frame_equal(load_results(out).results, results, check_dtype=False, rtol=1e-5)
 
 
+DIES_AFTER_THREE_RUNS = """
+import os, signal
+from ssdl_fastai.cli import main
+from ssdl_fastai.study import running
+
+def write_then_die(path, content, write=running.write_atomically):
+    write(path, content)
+    if path.parent.name == "runs" and len(list(path.parent.glob("*.json"))) == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+running.write_atomically = write_then_die
+main()
+"""
+
+
 def test_a_killed_study_resumes_without_repeating_a_run(data, serial, tmp_path, ssdl):
     command = ["study", data / "study.toml", "--out", tmp_path, "--no-figures", "--workers"]
-    code = "from ssdl_fastai.cli import main; main()"
-    with subprocess.Popen([sys.executable, "-c", code, *command, "2"], stderr=subprocess.DEVNULL) as process:
-        wait_until(lambda: len(records(tmp_path)) >= 3)
-        process.kill()
-    before = records(tmp_path)
-    assert len(before) < N_RUNS
+    subprocess.run([sys.executable, "-c", DIES_AFTER_THREE_RUNS, *command, "2"], stderr=subprocess.DEVNULL, timeout=300)
+    assert len(before := records(tmp_path)) == 3
     done = ssdl(*command, 1)
     assert done.status == 0 and f"{len(before)} already finished" in done.err
     assert before.items() < records(tmp_path).items()
@@ -115,12 +119,14 @@ def test_dask_with_a_killed_worker_equals_serial(data, serial, tmp_path, monkeyp
     def write_then_kill(path, content):
         real(path, content)
         if len(records(tmp_path)) == 3 and not killed:
-            workers[0].kill()
             killed.append(sum(map(len, client.processing().values())))
+            worker.kill()
+            cluster.scale(1)  # its successor is a thread here, which need not import everything again
 
     monkeypatch.setattr(study_module, "write_atomically", write_then_kill)
+    local = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
     with (
-        distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as cluster,
+        distributed.LocalCluster(n_workers=0, threads_per_worker=1, processes=False, **local) as cluster,
         cluster.get_client() as client,
     ):
         options = [
@@ -131,15 +137,14 @@ def test_dask_with_a_killed_worker_equals_serial(data, serial, tmp_path, monkeyp
             f"--local-directory={tmp_path / 'dask'}",
         ]
         command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address, *options]
-        workers = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(2)]
+        worker = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         try:
-            client.wait_for_workers(2, timeout=120)
+            client.wait_for_workers(1, timeout=120)
             found = run_study(data / "study.toml", tmp_path, scheduler=cluster.scheduler_address, figures=False)
             assert len(client.nthreads()) == 1 and killed[0] > 0
         finally:
-            for worker in workers:
-                worker.kill()
-                worker.wait()
+            worker.kill()
+            worker.wait()
     assert_same(found, serial)
 
 
@@ -148,7 +153,7 @@ def test_a_changed_setting_or_image_never_reuses_a_run(data, tmp_path):
         return {run.key for _, run in plan_study(edited(tmp_path, *changes), data)}
 
     plain = keys()
-    for change in (("epochs = 8", "epochs = 9"), ("size = 64", "size = 64\ngamma = 1"), ("test = 12", "test = 14")):
+    for change in (("epochs = 2", "epochs = 3"), ("size = 32", "size = 32\ngamma = 1"), ("test = 12", "test = 14")):
         assert not plain & keys(change)
     assert plain < keys(("seeds = 3", "seeds = 4"), ("=a|b", "renamed"))
     _, run = plan_study(data / "study.toml")[0]
@@ -165,9 +170,9 @@ def test_a_failed_run_is_recorded_and_tried_again(phantoms, tmp_path, ssdl):
     rows = pd.concat([phantoms.labelled.assign(role="labelled"), phantoms.test.assign(role="test")])
     broken = pd.DataFrame({"file": [late], "label": "normal", "role": "labelled", "seed": 0})
     pd.concat([broken, rows.assign(seed=0), rows.assign(seed=1)]).to_csv(tmp_path / "splits.csv", index=False)
-    settings = 'settings = { backbone = "resnet18", weights = "none", size = 64, epochs = 1 }'
+    settings = 'settings = { backbone = "test_resnet", weights = "none", size = 32, epochs = 1 }'
     (tmp_path / "s.toml").write_text(f'methods = "supervised"\n{settings}\n[[task]]\nsplits = "splits.csv"')
-    command = ["study", tmp_path / "s.toml", "--out", tmp_path / "out", "--workers", 1]
+    command = ["study", tmp_path / "s.toml", "--out", tmp_path / "out", "--no-figures", "--workers", 1]
     assert ssdl(*command).status == 1
     results = load_results(tmp_path / "out").results
     assert results["status"].tolist() == ["failed", "ok"] and "late.png" in results["error"][0]
@@ -178,7 +183,14 @@ def test_a_failed_run_is_recorded_and_tried_again(phantoms, tmp_path, ssdl):
 
 def test_a_study_in_which_every_run_fails(data, tmp_path, ssdl):
     done = ssdl(
-        "study", edited(tmp_path, ("resnet18", "resnet19")), "--data", data, "--out", tmp_path / "out", "--workers", 1
+        "study",
+        edited(tmp_path, ("test_resnet", "resnet19")),
+        "--data",
+        data,
+        "--out",
+        tmp_path / "out",
+        "--workers",
+        1,
     )
     assert done.status == 1 and "Unknown backbone" in done.err
     assert set(load_results(tmp_path / "out").results["status"]) == {"failed"}
