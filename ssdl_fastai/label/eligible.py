@@ -14,12 +14,13 @@ from pathlib import Path
 import pandas as pd
 
 from ..core.messages import InputError, counted, notify, quiet
-from ..data.dataset import Dataset, PoolSource, inspect_dataset, pool_parts
+from ..data.dataset import Dataset, inspect_dataset
 from ..data.file_names import relocated
 from ..data.grids import is_sheet
 from ..data.listings import Listing
 from ..data.options import SheetOptions
 from ..data.selection import require_columns
+from ..data.sets import PoolSource, pool_parts
 from ..data.spreadsheets import LABEL_COLUMNS
 from ..data.tables import LabelSource, list_images
 from ..workflow.run_folder import LEFT_POOL, USED_LABELS, USED_TEST, read_inputs

@@ -18,10 +18,11 @@ from ..core.messages import InputError, require
 from ..core.outputs import write_output
 from ..core.text_tables import any_names, csv_file
 from ..core.writing import PathLike
-from ..data.dataset import Dataset, PoolSource
+from ..data.dataset import Dataset
 from ..data.earlier_labels import adding_to
 from ..data.file_names import relocated
 from ..data.options import Folders, Names, Where, sheet_options
+from ..data.sets import PoolSource
 from ..data.spreadsheets import CHOSEN_BY, LABEL_COLUMNS
 from ..data.tables import LabelSource
 from .choosing import choose_at_random, choose_with_model, choose_without_model
