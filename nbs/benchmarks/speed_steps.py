@@ -47,13 +47,13 @@ def steps(bench: Bench) -> Iterator[Row]:
         usb = bench.usb("mixmatch", *options)["step_seconds"]
         recipe = get_recipe("finetune", backbone=name, size=size, batch_size=BATCH, filter="none", device=bench.device)
         for precision, target in (precisions | {"float32": 2}).items():
-            timed = get_recipe(recipe, precision=precision, guard=False, epochs=1, steps_per_epoch=count)
-            ours = speed_clock.step_seconds(
-                partial(fit, labelled, pool["file"].tolist(), timed, tells_unfamiliar=False)
-            )
+            timed = partial(get_recipe, recipe, precision=precision, epochs=1, steps_per_epoch=count)
+            train = partial(fit, labelled, pool["file"].tolist(), tells_unfamiliar=False)
+            ours, guarded = (speed_clock.step_seconds(partial(train, timed(guard=guard))) for guard in (False, True))
             bare = speed_clock.step_seconds(
                 partial(bare_loop, name, size, count, precision == "bfloat16", bench.device)
             )
             job = f"{name.partition('.')[0]} at {size} px in {precision}"
             yield Row(f"{job}, beside USB", ours, usb, target)
+            yield Row(f"{job} and guarded, beside USB", guarded, usb, target)
             yield Row(f"{job}, beside a bare loop", ours, bare, 1 / 1.1)

@@ -41,6 +41,7 @@ from ssdl_fastai.core.hardware import (
 )
 from ..core.messages import InputError, Progress, quiet
 from ..core.presets import ALL_METHODS
+from ..encoder.winograd import fast_convolutions
 from ..pixels.rows import row_loaders
 from .model_folder import portable_settings
 from .recipes import Recipe
@@ -170,7 +171,8 @@ def train_learner(
                 inputs = [labelled, labels, pool, *([] if watched is None else [watched])]
                 callbacks.append(_checkpoint(checkpoint, learner, recipe, [seed, steps], inputs))
             with Progress("Training", recipe.epochs * steps, "step") as bar, quiet(), learner.no_logging():
-                monitor = _Monitor(training, watched, bar)
-                learner.fit_one_cycle(recipe.epochs, recipe.lr, wd=recipe.weight_decay, cbs=[monitor, *callbacks])
+                callbacks.insert(0, monitor := _Monitor(training, watched, bar))
+                with fast_convolutions(route.device, recipe.precision) if route.is_slow else nullcontext():
+                    learner.fit_one_cycle(recipe.epochs, recipe.lr, wd=recipe.weight_decay, cbs=callbacks)
     history = pd.DataFrame(map(list, learner.recorder.values), columns=list(learner.recorder.metric_names[1:]))
     return Trained(training, learner, history, np.array([epoch.cpu().numpy() for epoch in monitor.predictions]))
