@@ -64,7 +64,7 @@ class Store(Ledger):
         elif self.rows:
             self.table.is_saved, afresh = False, f"To start afresh, delete {self.journal.path.name} too."
             self.news.append(f"{self.path.name} was gone or empty, and is made again from its journal. {afresh}")
-        self._behind |= dict.fromkeys([*self.details, *self.rows, *self.table.by_file])
+        self._behind = dict.fromkeys([*self.details, *self.rows, *self.table.by_file])
 
     def _write(self) -> bool:
         for file in self._behind:

@@ -115,6 +115,11 @@ def test_a_sheet_that_is_gone_or_emptied_comes_back(desk, harm, between_sittings
     assert "journal" in desk.store.news[-1]
 
 
+def test_a_sheet_that_is_made_again_keeps_the_order_of_the_answers(desk):
+    desk.answer(a="x", b="x").path.unlink()
+    assert list(desk.answer(c="y").labels()) == ["a", "b", "c"]
+
+
 def test_without_the_revision_column_edits_count_and_nothing_goes(desk):
     desk.answer(a="x", b="x")
     desk.save([{"file": "a.png", "label": "y"}])

@@ -152,11 +152,11 @@ def test_a_changed_setting_or_image_never_reuses_a_run(data, tmp_path):
     def keys(*changes):
         return {run.key for _, run in plan_study(edited(tmp_path, *changes), data)}
 
-    plain = keys()
+    plan = plan_study(data / "study.toml")
+    plain, run = {run.key for _, run in plan}, plan[0][1]
     for change in (("epochs = 2", "epochs = 3"), ("size = 32", "size = 32\ngamma = 1"), ("test = 12", "test = 14")):
         assert not plain & keys(change)
     assert plain < keys(("seeds = 3", "seeds = 4"), ("=a|b", "renamed"))
-    _, run = plan_study(data / "study.toml")[0]
     content = (file := run.split["file"][0]).read_bytes()
     try:
         file.write_bytes(content + b"\0")
