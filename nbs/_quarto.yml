@@ -63,6 +63,7 @@ website:
           - api/report_data.ipynb
           - api/cli.ipynb
           - api/commands.ipynb
+          - api/arguments.ipynb
       - manual/development.md
       - manual/changelog.md
 

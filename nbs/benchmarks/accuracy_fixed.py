@@ -110,8 +110,9 @@ def changes() -> Cells:
                 labelled, pool, _ = roles(splits[seed])
                 model = fit(labelled, pool["file"].tolist(), get_recipe(gamma=gamma), seed).classifier
                 found = {name: classify_files(model, files[name]) for name in CHANGES}
-                for name, (probabilities, unfamiliar) in found.items():
-                    differs = probabilities.argmax(1) != found["none"].probabilities.argmax(1)
+                for name, answers in found.items():
+                    differs = answers.probabilities.argmax(1) != found["none"].probabilities.argmax(1)
+                    unfamiliar = answers.unfamiliar
                     row = {"seed": seed, "consistency": bool(gamma), "change": name, "flagged": unfamiliar.mean()}
                     yield row | {"changed": differs.mean(), "changed_unflagged": (differs & ~unfamiliar).mean()}
 
