@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,7 +24,7 @@ from ssdl_fastai.head.conformal import operating_points
 from ssdl_fastai.head.decisions import choose_point
 
 STORED = Path(__file__).parent.parent / "stored"
-QUICK = {"backbone": "resnet18", "weights": "none", "size": 64, "filter": "none", "altered": 0}
+QUICK = {"backbone": "resnet18", "weights": "none", "size": 64, "filter": "none", "altered": 0, "precision": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +87,7 @@ def test_everything_uses_the_operating_point(made, tmp_path, capsys):
     images = np.stack([to_pixels(file, 64) / 255 for file in made.new["file"]])
     probabilities, labels = session.run(None, {"images": images})
     threshold = json.loads(session.get_modelmeta().custom_metadata_map["operating_point"])["probability"]
-    assert probabilities[:, 1] == pytest.approx(table["p_opacity"][18:].to_numpy(), abs=0.02)
+    assert probabilities[:, 1] == pytest.approx(table["p_opacity"][18:].to_numpy(), abs=1e-4)
     assert labels.tolist() == (probabilities[:, 1] >= threshold).tolist()
 
 
@@ -101,6 +102,20 @@ def test_training_images_cannot_calibrate(made, tmp_path):
         calibrate(made.run, made.north, out=tmp_path / "out")
     with pytest.raises(InputError, match="holds the model to calibrate"):
         calibrate(made.run / "model", made.site, out=made.run, overwrite=True)
+
+
+def test_the_model_to_calibrate_is_safe_however_it_is_named(made, monkeypatch):
+    monkeypatch.chdir(made.run / "model")
+    with pytest.raises(InputError, match="holds the model to calibrate"):
+        calibrate(".", made.site, out="..", overwrite=True)
+
+
+def test_no_command_writes_its_tables_into_a_model_folder(made):
+    out = made.east / "model"
+    for command in (partial(train, **QUICK), partial(evaluate, made.run), partial(calibrate, made.run)):
+        with pytest.raises(InputError, match="safe to share"):
+            command(made.site, out=out)
+    assert sorted(file.name for file in out.iterdir()) == ["model.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize("name", ["model-format-1", "model-format-2", "model-format-2-finetuned"])

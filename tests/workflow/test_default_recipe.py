@@ -26,6 +26,11 @@ from ssdl_fastai.workflow.frozen_route import FrozenRoute
 from ssdl_fastai.workflow.learners import train_learner
 
 
+@pytest.fixture(scope="module")
+def tiny(tiny):
+    return tiny | {"backbone": "test_resnet"}
+
+
 def test_train_runs_the_estimator_on_what_embed_gives(phantoms, tiny):
     recipe, labelled = get_recipe(**tiny | {"epochs": 0, "altered": 0, "filter": "none"}), phantoms.labelled
     fitted, X = fit(labelled, phantoms.pool, recipe), embed([*labelled["file"], *phantoms.pool], recipe)
@@ -121,13 +126,9 @@ def test_a_rare_class_in_a_real_pool(real):
 
 @pytest.fixture(scope="module")
 def fine_tuned(real, tmp_path_factory):
-    sheets, quick = (
-        [real.folder / f"used-{name}.csv" for name in ("labels", "test")],
-        {"epochs": 1, "steps_per_epoch": 10},
-    )
-    return train(
-        sheets[0], None, read_labels(sheets[1])[::4], out=tmp_path_factory.mktemp("tuned"), recipe="finetune", **quick
-    )
+    labels, test = (read_labels(real.folder / f"used-{name}.csv") for name in ("labels", "test"))
+    quick = {"recipe": "finetune", "epochs": 1, "steps_per_epoch": 10, "batch_size": 4}
+    return train(labels, None, test[::4], out=tmp_path_factory.mktemp("tuned"), **quick)
 
 
 @pytest.mark.parametrize("model", ["real", "fine_tuned"])

@@ -26,7 +26,9 @@ def test_a_filter_says_what_it_did_and_names_no_file(phantoms):
 def test_recipes_fits_phantoms_and_the_cache(phantoms, tiny):
     page = displayed(get_recipe(weights="<script>", epochs=7))["text/html"]
     assert "<b>&lt;script&gt;</b>" in page and page.count("<b>") == 2
-    shown = displayed(fit(phantoms.labelled, phantoms.pool, get_recipe(**tiny, filter="none")))
+    shown = displayed(
+        fit(phantoms.labelled, phantoms.pool, get_recipe(**tiny | {"backbone": "test_resnet"}, filter="none"))
+    )
     assert shown["text/plain"] == "Fit(normal, opacity; 6 steps, 24 unlabelled images)"
     assert "guessed_opacity" in shown["text/html"]
     assert "image/png" in displayed(draw_phantom(0))

@@ -83,7 +83,7 @@ def test_its_export_holds_no_file_name(runs, phantoms, tmp_path):
     assert torch.allclose(load_learner(tmp_path / "export.pkl").predict(phantoms.pool[0])[2], before)
 
 
-@pytest.mark.parametrize("name", ["frozen", "finetune", "stored"])
+@pytest.mark.parametrize("name", ["finetune", "stored"])  # test_calibrating.py has a frozen model of today
 def test_onnx_runtime_predicts_the_same(runs, phantoms, tmp_path, name):
     runtime = pytest.importorskip("onnxruntime")
     path = export_onnx(runs[name], tmp_path / "model.onnx")

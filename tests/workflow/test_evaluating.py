@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from ssdl_fastai.all import InputError, evaluate, predict, train, write_phantoms
 
 STORED = Path(__file__).parent.parent / "stored"
-QUICK = {"backbone": "resnet18", "weights": "none", "size": 64, "filter": "none", "altered": 0}
+QUICK = {"backbone": "test_resnet", "weights": "none", "size": 64, "filter": "none", "altered": 0}
 
 
 @pytest.fixture(scope="module")

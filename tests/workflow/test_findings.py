@@ -148,6 +148,14 @@ def test_onnx_and_the_learner_agree_with_predict(made, moved, tmp_path):
     assert (targets.numpy() == made.site[FINDINGS].to_numpy()).all() and "|".join(names) == found["label"][0]
 
 
+def test_a_learner_for_one_of_the_findings(made):
+    learn = load_as_learner(made.run.classifier, made.test.drop(columns="opacity"), findings="Cardiomegaly")
+    with learn.no_bar():
+        probabilities, targets = learn.get_preds()
+    assert np.allclose(probabilities, made.found[["p_cardiomegaly"]], atol=1e-5)
+    assert targets[:, 0].tolist() == made.test["cardiomegaly"].tolist()
+
+
 def test_each_finding_has_its_own_map(made, tmp_path):
     maps = [
         np.load(explain(made.run.folder, made.test["file"][0], tmp_path / name, name, raw=True)["map"][0])

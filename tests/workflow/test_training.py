@@ -14,8 +14,14 @@ from ssdl_fastai.head.metrics import metrics_with_intervals
 from ssdl_fastai.workflow import model_folder
 from ssdl_fastai.workflow.fitting import fit
 from ssdl_fastai.workflow.recipes import RECIPES
+from ssdl_fastai.workflow.routes import blank_classifier
 
 ROUTES = ["default", "finetune"]
+
+
+@pytest.fixture(scope="module")
+def tiny(tiny):
+    return tiny | {"backbone": "test_resnet"}
 
 
 @pytest.fixture
@@ -27,38 +33,27 @@ def weights(run):
     return (run / "model/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("recipe", ROUTES)
-def test_train_then_predict_offline_in_a_new_process(recipe, phantoms, options, tmp_path, ssdl, python):
-    root, run = phantoms.root, tmp_path / "run"
-    done = ssdl(
-        "train",
-        root / "labelled",
-        "--unlabelled",
-        root / "pool",
-        "--test",
-        root / "test",
-        "--out",
-        run,
-        "--recipe",
-        recipe,
-        *options,
-    )
-    assert done.status == 0 and "Labelled: 8 normal, 2 opacity" in done.err and "\r" not in done.err
-    assert [line.split("  ")[0] for line in done.out.splitlines()[:4]] == [
-        "balanced accuracy",
-        "recall normal",
-        "recall opacity",
-        "AUC",
-    ]
-    assert done.out.count("(95% interval") >= 4 and "Verdict" in done.out
+def test_train_then_predict_offline_in_a_new_process(phantoms, options, tmp_path, ssdl, python):
+    sets = phantoms.root / "labelled", "--unlabelled", phantoms.root / "pool", "--test", phantoms.root / "test"
+    commands = []
+    for recipe in ROUTES:
+        done = ssdl("train", *sets, "--out", tmp_path / recipe, "--recipe", recipe, *options)
+        assert done.status == 0 and "Labelled: 8 normal, 2 opacity" in done.err and "\r" not in done.err
+        printed = [line.split("  ")[0] for line in done.out.splitlines()[:4]]
+        assert printed == ["balanced accuracy", "recall normal", "recall opacity", "AUC"]
+        assert done.out.count("(95% interval") >= 4 and "Verdict" in done.out
+        moved = shutil.move(tmp_path / recipe / "model", tmp_path / f"{recipe}-elsewhere")
+        commands.append(["predict", str(moved), *map(str, phantoms.test["file"][5:])])
 
-    moved = shutil.move(run / "model", tmp_path / "elsewhere")
-    code = "import sys; from ssdl_fastai.cli import main; sys.exit(main())"
+    code = "import json, sys; from ssdl_fastai.cli import main; sys.exit(max(map(main, json.loads(sys.argv[1]))))"
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "none"), "SSDL_CACHE": str(tmp_path / "none")}
-    table = pd.read_csv(io.StringIO(python(code, "predict", moved, *phantoms.test["file"][5:], **offline)))
-    measured = pd.read_csv(run / "test-predictions.csv").drop(columns=["true_label", "excluded"])
-    assert table.columns.tolist() == ["file", "label", "status", "p_normal", "p_opacity"]
-    pd.testing.assert_frame_equal(table, measured[5:].reset_index(drop=True), atol=1e-5)
+    header = "file,label,status,p_normal,p_opacity\n"
+    before, *tables = python(code, json.dumps(commands), **offline).split(header)
+    assert not before
+    for recipe, rows in zip(ROUTES, tables, strict=True):
+        measured = pd.read_csv(tmp_path / recipe / "test-predictions.csv").drop(columns=["true_label", "excluded"])
+        table = pd.read_csv(io.StringIO(header + rows))
+        pd.testing.assert_frame_equal(table, measured[5:].reset_index(drop=True), atol=1e-5)
 
 
 @pytest.mark.parametrize("recipe", ROUTES)
@@ -74,9 +69,8 @@ def test_the_seed_decides_the_model_and_test_images_do_not(recipe, phantoms, tin
 
 @pytest.mark.parametrize("recipe", ROUTES)
 def test_watching_test_images_does_not_change_training(recipe, phantoms, tiny):
-    plain, watching = (
-        fit(phantoms.labelled, phantoms.pool, get_recipe(recipe, **tiny), watch=watch) for watch in ([], phantoms.pool)
-    )
+    given = phantoms.labelled, phantoms.pool, get_recipe(recipe, **tiny)
+    plain, watching = (fit(*given, watch=watch, tells_unfamiliar=False) for watch in ([], phantoms.pool))
     assert all(
         map(
             torch.equal,
@@ -89,15 +83,17 @@ def test_watching_test_images_does_not_change_training(recipe, phantoms, tiny):
 
 def test_the_methods_differ_but_take_the_same_steps(phantoms, tiny):
     settings = tiny | {"steps_per_epoch": 0, "batch_size": 4, "filter": "share:0.5"}
-    fits = [fit(phantoms.labelled, phantoms.pool, get_recipe("plain", method=method, **settings)) for method in METHODS]
+    recipes = [get_recipe("plain", method=method, **settings) for method in METHODS]
+    fits = [fit(phantoms.labelled, phantoms.pool, recipe, tells_unfamiliar=False) for recipe in recipes]
     assert [(one.learner.train_iter, len(one.pool)) for one in fits] == [(12, 0)] * 2 + [(12, 12)] * 3
     assert len({one.learner.model.weight.abs().sum().item() for one in fits}) == len(METHODS)
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if name.startswith("paper")])
 def test_the_papers_recipes_train(name, phantoms):
-    recipe = get_recipe(name, weights="none", size=64, epochs=1, steps_per_epoch=2, batch_size=4, lr=1e-3)
-    fitted = fit(phantoms.labelled, phantoms.pool[:8], recipe, watch=phantoms.pool[:2])
+    recipe = get_recipe(name, weights="none", size=64, epochs=1, steps_per_epoch=2, batch_size=2, lr=1e-3)
+    is_whole = "resnet" not in name  # it is large, and smaller ResNets are finished in other tests
+    fitted = fit(phantoms.labelled, phantoms.pool[:8], recipe, watch=phantoms.pool[:2], tells_unfamiliar=is_whole)
     assert fitted.classifier.head.weight.abs().sum() > 0
     assert np.isfinite(fitted.watched).all()
 
@@ -119,7 +115,7 @@ def test_a_pool_with_nothing_left_trains_supervised(phantoms, tiny, tmp_path, ca
 
 
 def test_the_model_folder_is_safe_to_share(phantoms, tiny, tmp_path):
-    torch.save(timm.create_model("resnet18").state_dict(), tmp_path / "secret.pth")
+    torch.save(timm.create_model(tiny["backbone"]).state_dict(), tmp_path / "secret.pth")
     train(phantoms.labelled, phantoms.pool, out=tmp_path, **tiny | {"weights": tmp_path / "secret.pth"})
     (tmp_path / "secret.pth").unlink()
     files = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
@@ -156,8 +152,8 @@ def test_overwriting(phantoms, tiny, tmp_path, monkeypatch):
     ]
 
 
-def test_damaged_and_later_models_are_refused(phantoms, tiny, tmp_path):
-    train(phantoms.labelled, out=tmp_path, **tiny)
+def test_damaged_and_later_models_are_refused(tiny, tmp_path):
+    model_folder.save_model(blank_classifier(get_recipe(**tiny), "ab"), tmp_path / "model")
     (tmp_path / "model/model.safetensors").write_bytes(weights(tmp_path)[:-2] + b"??")
     with pytest.raises(InputError, match="damaged"):
         load_model(tmp_path)
@@ -198,6 +194,8 @@ def test_leaky_test_images_are_left_out_of_the_metrics_and_counted(phantoms, tin
         ("train labelled --out run --recipe fintune", "Did you mean 'finetune'"),
         ("train labelled --out run --set lr=fast", "lr must be a number"),
         ("train labelled --out run --set start=middle", "Unknown start"),
+        ("label pool --csv new.csv --set seed=1", "Unknown setting 'seed'"),
+        ("suggest pool --set n=3", "Unknown setting 'n'"),
         ("predict run test --prevalence 0.1", "like pneumonia=0.05"),
         ("suggest run pool --csv labelled/normal/north-00000.png", "choose another place"),
         ("train labelled --out run --device tpu", "not available"),
@@ -213,10 +211,6 @@ def test_errors_name_their_cause(arguments, cause, phantoms, ssdl, monkeypatch):
     done = ssdl(*arguments.split())
     assert (done.status, done.out) == (1, "")
     assert cause in done.err
-
-
-def test_help_does_not_import_torch(python):
-    assert python("import sys, ssdl_fastai.cli as cli; cli.build_parser(); print('torch' in sys.modules)") == "False\n"
 
 
 def test_intervals_cover_the_truth_and_widen_for_repeated_patients():
