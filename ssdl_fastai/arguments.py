@@ -81,9 +81,9 @@ def reading_of(args: Namespace) -> dict[str, Any]:
 
 # %% ../nbs/api/arguments.ipynb #9a737906
 def add_shares(parser: ArgumentParser, where: str) -> None:
-    add, shares = parser.add_argument, REPEATED | {"metavar": "CLASS=SHARE"}
-    add("--prevalence", **shares, help=f"how common a class is {where}; may be repeated")
-    add("--sensitivity", **shares, help="move the threshold, to find at least this share of a class")
+    add, form = parser.add_argument, "CLASS=SHARE"
+    add("--prevalence", **REPEATED, metavar=form, help=f"how common a class is {where}; may be repeated")
+    add("--sensitivity", **REPEATED, metavar=form, help="move the threshold, to find at least this share of a class")
 
 
 def _shares(option: str, given: list[str]) -> dict[str, float]:
