@@ -22,7 +22,8 @@ from ..encoder.networks import BackboneSpec
 from ..head.questions import n_outputs
 from ..pixels.loading import Loaded, load_pixels
 from ..pixels.rows import AugmentedPixels
-from .classifier import Extractor, Readout
+from .classifier import Readout
+from .extractor import Extractor
 from .route import Learnt, Route, Training, zero_linear
 
 # %% ../../nbs/api/workflow/finetune_route.ipynb #cbdd17df
@@ -58,7 +59,7 @@ class _NetworkTraining:
         teacher = Teacher([layer[:n] for layer in layers], labels)
         is_kept = teacher.is_familiar(layers) | (torch.arange(len(images)) < n)
         teacher.fit([layer[is_kept][n:] for layer in layers], self.route.is_balanced)
-        return images[is_kept], torch.cat([teacher.held_out, teacher(layers)[is_kept][n:]])
+        return images[is_kept], teacher(layers)[is_kept]
 
     def logits(self, inputs: Tensor) -> Tensor:
         def forward(images: Tensor) -> Tensor:
