@@ -28,6 +28,8 @@ class Outputs:
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
+        if ".." in self.folder.parts and not self.folder.exists():  # `new/..` will, once a write has made `new`
+            self.folder = self.folder.resolve()
         self.has_list = (self.folder / _LIST).is_file()
         self.written = set((self.folder / _LIST).read_text("ascii", "replace").split()) if self.has_list else set()
 
