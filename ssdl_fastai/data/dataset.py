@@ -34,7 +34,7 @@ from ssdl_fastai.data.obstacles import (
 )
 from .options import USUAL, SheetOptions
 from .patients import linked_by_copies
-from .sets import ListedSets, PoolSource, list_sets, pool_files, pool_parts  # noqa: F401
+from .sets import ListedSets, PoolSource, list_sets
 from .spreadsheets import CHOSEN_BY, LABEL_COLUMNS
 from .tables import LabelSource
 from ..pixels.loading import report_unreadable
