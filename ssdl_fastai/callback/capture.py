@@ -134,7 +134,9 @@ def with_gradients(
     model: nn.Module, images: Tensor, outputs: Sequence[Tensor], logits: Tensor, weights: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
     "Each captured output and its gradient of `logits * weights`, as `(batch, channels, height, width)`."
-    gradients = torch.autograd.grad(logits, outputs, weights.view_as(logits), retain_graph=True, materialize_grads=True)
+    with torch.inference_mode(False), torch.enable_grad():  # one number, or torch would import sympy to compare shapes
+        score = (logits * weights.view_as(logits).clone()).sum()
+    gradients = torch.autograd.grad(score, outputs, retain_graph=True, materialize_grads=True)
     return [
         (_as_maps(model, images, output.detach().float()), _as_maps(model, images, gradient.float()))
         for output, gradient in zip(outputs, gradients, strict=True)
