@@ -83,8 +83,11 @@ _FEWEST_CHANNELS, _FEWEST_PIXELS = 64, 192
 
 def _pays(maps: Tensor, weight: Tensor, *settings: Any) -> bool:
     is_plain = settings[1:] == ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups, after the bias
-    is_large = min(weight.shape[:2]) >= _FEWEST_CHANNELS and maps.ndim == 4 and maps[:, 0].numel() >= _FEWEST_PIXELS
-    return is_plain and weight.shape[2:] == (3, 3) and is_large and maps.dtype == torch.float32
+    if not is_plain or weight.shape[2:] != (3, 3) or maps.ndim != 4 or maps.dtype != torch.float32:
+        return False
+    batch, _, height, width = maps.shape
+    is_large = min(weight.shape[:2]) >= _FEWEST_CHANNELS and batch * height * width >= _FEWEST_PIXELS
+    return is_large and height * width >= 8 * ceil(height / 4) * ceil(width / 4)
 
 
 class _FastConvolutions(TorchFunctionMode):

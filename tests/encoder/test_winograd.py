@@ -24,7 +24,7 @@ def taken(monkeypatch):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("shape", [(4, 4), (1, 17), (9, 6)])
+@pytest.mark.parametrize("shape", [(4, 4), (3, 14), (9, 6)])
 def test_a_network_gets_the_same_gradients(shape, layout, taken):
     torch.manual_seed(0)
     others = [{"groups": 2}, {"dilation": 2}, {"padding_mode": "circular"}, {"stride": 2}]
