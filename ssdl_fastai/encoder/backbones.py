@@ -156,7 +156,7 @@ class TransformerEncoder(Encoder):
         twelfths = 12 if self.spec.texture else 8 if self.spec.depths > 1 else 11
         return self.network.blocks[self._blocks([twelfths])[0]]
 
-
+# %% ../../nbs/api/encoder/backbones.ipynb #808ff84c
 def _channels(network: Any) -> list[int]:
     if hasattr(network, "feature_info"):
         return network.feature_info.channels()
@@ -181,7 +181,7 @@ class StagedEncoder(Encoder):
     def widths(self, depth: int) -> list[int]:
         return [self.channels[depth]]
 
-
+# %% ../../nbs/api/encoder/backbones.ipynb #d15dedcc
 def make_encoder(spec: BackboneSpec, network: nn.Module | None = None) -> Encoder:
     "The encoder of `spec`, around a new network or the given one."
     network = create_network(spec) if network is None else network
